@@ -1,0 +1,62 @@
+"""Find the fastest safe settings for a PyTorch training loop, and train with them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+# Imported now, to read the job's cores before an OpenMP runtime narrows them.
+from autotune.machine import affinity as _affinity  # noqa: F401
+
+if TYPE_CHECKING:
+    from autotune.api import Result as Result
+    from autotune.api import diagnose as diagnose
+    from autotune.api import load_or_search as load_or_search
+    from autotune.api import search as search
+    from autotune.api import verify as verify
+    from autotune.errors import AutotuneWarning as AutotuneWarning
+    from autotune.errors import ConfigError as ConfigError
+    from autotune.errors import WorkloadError as WorkloadError
+    from autotune.integrations.arguments import transformers_kwargs as transformers_kwargs
+    from autotune.integrations.lightning import lightning_kwargs as lightning_kwargs
+    from autotune.integrations.transformers import transformers_callback as transformers_callback
+    from autotune.runtime.loader import make_loader as make_loader
+    from autotune.runtime.optimizers import scale_lr as scale_lr
+    from autotune.runtime.process import apply as apply
+    from autotune.runtime.process import autocast as autocast
+    from autotune.runtime.step import make_step as make_step
+    from autotune.runtime.workers import loader_kwargs as loader_kwargs
+    from autotune.settings import Settings as Settings
+    from autotune.tuned import load as load
+
+_HOMES = {
+    "AutotuneWarning": "errors",
+    "ConfigError": "errors",
+    "Result": "api",
+    "Settings": "settings",
+    "WorkloadError": "errors",
+    "apply": "runtime.process",
+    "autocast": "runtime.process",
+    "diagnose": "api",
+    "lightning_kwargs": "integrations.lightning",
+    "load": "tuned",
+    "load_or_search": "api",
+    "loader_kwargs": "runtime.workers",
+    "make_loader": "runtime.loader",
+    "make_step": "runtime.step",
+    "scale_lr": "runtime.optimizers",
+    "search": "api",
+    "transformers_callback": "integrations.transformers",
+    "transformers_kwargs": "integrations.arguments",
+    "verify": "api",
+}
+# A star import must work without the optional trainers.
+__all__ = sorted(set(_HOMES) - {"lightning_kwargs", "transformers_callback"})
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+    return getattr(import_module(f"autotune.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""The job that `autotune demo` tunes."""

@@ -1,0 +1,1 @@
+"""Lightning and Transformers. Each is imported only when it is used."""

@@ -1,0 +1,96 @@
+"""How busy the cores, the memory and the GPU are."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from autotune.machine import affinity, gpu
+from autotune.records import Usage
+
+
+def tree(pid: int | None = None) -> list[psutil.Process]:
+    try:
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def tree_bytes(pid: int | None = None, exact: bool = True) -> int:
+    """`exact` counts once the pages that forked workers share, and is slower."""
+    total = 0
+    for process in tree(pid):
+        with suppress(psutil.Error):
+            memory = process.memory_full_info() if exact else process.memory_info()
+            total += getattr(memory, "pss", memory.rss)
+    return total
+
+
+def _past_peak_bytes() -> int:
+    """How far this process's peak lies above its present size. Only Linux says."""
+    with suppress(OSError, KeyError):
+        lines = Path("/proc/self/status").read_text().splitlines()
+        sizes = {line[:5]: int(line.split()[1]) for line in lines if line.endswith(" kB")}
+        return (sizes["VmHWM"] - sizes["VmRSS"]) * 1024
+    return 0
+
+
+def _core_times() -> list[tuple[float, float]]:
+    every = psutil.cpu_times(percpu=True)
+    ours = [times for core, times in enumerate(every) if core in affinity.AT_START]
+    return [(sum(times), times.idle + getattr(times, "iowait", 0)) for times in ours]
+
+
+def _core_percent(before: list[tuple[float, float]]) -> tuple[float, ...]:
+    return tuple(
+        round(100 * (1 - (idle - was_idle) / (total - was)), 1) if total > was else 0.0
+        for (was, was_idle), (total, idle) in zip(before, _core_times())
+    )
+
+
+def _system_s() -> float:
+    total = 0.0
+    for process in tree():
+        with suppress(psutil.Error):
+            times = process.cpu_times()
+            total += times.system + times.children_system
+    return total
+
+
+class Meter:
+    """What this process tree uses between the meter's creation and `read`."""
+
+    def __init__(self, gpu_uuid: str | None) -> None:
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        self._uuid, self._joules = gpu_uuid, gpu.energy_joules(gpu_uuid)
+        self._cores, self._system_s, self._began = _core_times(), _system_s(), time.monotonic()
+
+    def read(self) -> Usage:
+        elapsed = max(time.monotonic() - self._began, 1e-3)
+        busy, joules = gpu.busy_percent(self._uuid), gpu.energy_joules(self._uuid)
+        spent = None if joules is None or self._joules is None else joules - self._joules
+        return Usage(
+            core_percent=_core_percent(self._cores),
+            paging_share=(_system_s() - self._system_s) / elapsed,
+            memory_bytes=tree_bytes() + _past_peak_bytes(),
+            gpu_percent=busy,
+            gpu_memory_bytes=gpu.used_bytes(self._uuid),
+            gpu_watts=spent / elapsed if spent else None,
+        )
+
+
+def other_work(gpu_uuid: str | None) -> list[str]:
+    """Warnings about load that is not ours. Call it while the trial process is idle."""
+    before = _core_times()
+    time.sleep(0.15)
+    cores = _core_percent(before)
+    loads = {"CPU": sum(cores) / max(len(cores), 1), "GPU": gpu.busy_percent(gpu_uuid) or 0}
+    return [
+        f"Other work keeps the {name} {load:.0f} % busy, so the timings are noisy and may not "
+        "suit an idle machine. Search again when it is quiet."
+        for name, load in loads.items()
+        if load > 30
+    ]

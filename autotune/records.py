@@ -1,0 +1,192 @@
+"""Plain data that passes between the trial process, the study and the reports."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from autotune.settings import Settings
+
+FailureKind = Literal["out_of_memory", "timeout", "crash", "error", "rejected"]
+Bottleneck = Literal["data", "transfer", "overhead", "compute"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    reason: str
+    details: str = ""  # the user's traceback, or the last output of a process that died
+    bad_config: bool = False
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a measurement consumed. `None` is a figure that this machine does not give."""
+
+    core_percent: tuple[float, ...] = ()
+    memory_bytes: int = 0
+    gpu_percent: float | None = None
+    gpu_memory_bytes: int | None = None
+    gpu_watts: float | None = None
+    paging_share: float = 0.0  # of the time, spent by the kernel on handing out fresh memory
+
+
+@dataclass(frozen=True)
+class Timing:
+    samples_per_s: float
+    step_s: float = 0.0  # one batch through the step alone
+    setup_s: float = 0.0  # paid once: compiling, recording, starting persistent workers
+    fill_s: float = 0.0  # paid once: reading every row into the cache
+    cut_short: bool = False
+    extrapolated: bool = False
+    usage: Usage = field(default_factory=Usage)
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: Settings
+    status: Literal["ok", "pruned"] | FailureKind
+    finished_at: datetime
+    reason: str = ""
+    timing: Timing | None = None
+
+    @property
+    def samples_per_s(self) -> float | None:
+        return self.timing.samples_per_s if self.timing else None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The job and the machine, as the trial process finds them."""
+
+    identity: dict[str, Any] = field(default_factory=dict)
+    sources: str = ""  # a digest of the user's files
+    implied: dict[str, Any] = field(default_factory=dict)  # settings read from the user's objects
+    assumed: tuple[str, ...] = ()
+    torch_version: str = ""
+    accelerator: str | None = None
+    gpu_uuid: str | None = None
+    gpu_capability: tuple[int, int] = (0, 0)
+    gpu_room_bytes: int = 0
+    cpu_precisions: tuple[str, ...] = ()  # the autocast types that the CPU runs natively
+    threads: int = 1
+    forks: bool = True
+    world_size: int = 1
+    fixed_batches: bool = False
+    has_validation: bool = False
+    build_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    rows: int | None = None
+    stream: bool = False
+    in_tensors: bool = False  # a cache needs no filling
+    on_device: bool = False
+    sample_s: float = 0.0
+    sample_bytes: int = 0
+    largest_bytes: int = 0
+    file_bytes: int = 0  # read from files, for each sample
+    ragged: bool = False
+    no_cache: str = ""
+    no_workers: str = ""
+    most_workers: int | None = None  # what is safe in spite of `no_workers`
+    worker_cores: int | None = None  # that two workers have between them
+    hot_lines: tuple[tuple[str, float], ...] = ()  # with their share of the time
+    sketch: "Sketch | None" = None
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """What a new trial process needs to know of the dataset, so as not to inspect it again."""
+
+    rows: int | None = None
+    epoch_start_s: float = 0.0
+    largest_rows: tuple[int, ...] = ()
+    opens_lazily: bool = False
+    sample_s: float = 0.0
+    random: bool = False
+    own_generator: bool = False
+    prefix: tuple[tuple[str, ...], ...] = ()  # digests of the parts of the first samples
+
+
+@dataclass(frozen=True)
+class StepFacts:
+    operations: int = 0
+    convolutions: bool = False
+    accepts_one: bool = True
+    random: bool = False
+    no_fusing: str = ""
+    no_recording: str = ""
+    no_tracing: str = ""
+    no_compiler: str = ""
+    waits: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Split:
+    """Seconds for one batch, in each part of the job alone."""
+
+    loader_s: float
+    copy_s: float
+    step_s: float
+    total_s: float
+    fixed_s: float | None = None  # the part of the step that does not grow with the batch
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu: str = ""
+    cores: int = 1
+    memory_bytes: int = 0
+    free_bytes: int = 0
+    shared_bytes: int | None = None
+    gpus: tuple[str, ...] = ()
+    processes: int = 1  # training processes that share the above
+    sets_affinity: bool = True
+    glibc: bool = True
+
+
+@dataclass(frozen=True)
+class Facts:
+    machine: Machine
+    setup: Setup
+    data: DataFacts
+    step: StepFacts
+    baseline: Settings
+    timing: Timing
+    split: Split
+
+
+@dataclass(frozen=True)
+class Verdict:
+    problem: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return not self.problem
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Held-out loss during one run of the learning check."""
+
+    settings: Settings
+    seed: int
+    points: tuple[tuple[int, float], ...]  # samples seen, loss
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    bottleneck: Bottleneck
+    findings: list[str]
+    most_gain: float  # if the bottleneck cost nothing
+    split: Split
+
+
+@dataclass(frozen=True)
+class Event:
+    """News from a running search."""
+
+    kind: Literal["stage", "note", "trial"]
+    text: str = ""
+    trial: Trial | None = None

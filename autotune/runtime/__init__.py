@@ -1,0 +1,1 @@
+"""The code that a training script runs, and that every trial times."""

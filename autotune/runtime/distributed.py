@@ -1,0 +1,68 @@
+"""Sharding and gradient averaging under torchrun."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def world_size() -> int:
+    return dist.get_world_size() if _joined() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rank() -> int:
+    return dist.get_rank() if _joined() else int(os.environ.get("RANK", 0))
+
+
+def backend() -> str:
+    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+
+
+class Shard(DistributedSampler[int]):
+    """Moves on to the next epoch by itself. `set_epoch` still overrides that."""
+
+    def __init__(self, dataset: Any, shuffle: bool, seed: int = 0) -> None:
+        super().__init__(dataset, world_size(), rank(), shuffle=shuffle, seed=seed)
+
+    def __iter__(self) -> Iterator[int]:
+        order = super().__iter__()
+        self.epoch += 1
+        return order
+
+
+class _Step(nn.Module):
+    """With the step as its forward, DDP also serves a step that calls `model.encoder`."""
+
+    def __init__(self, model: nn.Module, step: Callable[[Any, Any], Any]) -> None:
+        super().__init__()
+        self.model, self.step = model, step
+
+    def forward(self, batch: Any) -> Any:
+        return self.step(self.model, batch)
+
+
+def parallel(
+    model: nn.Module, step: Callable[[Any, Any], Any]
+) -> tuple[DistributedDataParallel, Callable[[Any, Any], Any]]:
+    """The DDP wrapper, which is the user's own if they gave one, and a step that goes through it."""
+    if isinstance(model, DistributedDataParallel):
+        return model, step
+    if not _joined():
+        dist.init_process_group(backend())
+    wrapper = DistributedDataParallel(_Step(model, step))
+    return wrapper, lambda _, batch: wrapper(batch)
+
+
+def average(tensors: list[Tensor], wrapper: DistributedDataParallel) -> None:
+    for tensor in tensors:
+        dist.all_reduce(tensor, group=wrapper.process_group)
+        tensor /= dist.get_world_size(wrapper.process_group)

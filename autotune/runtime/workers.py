@@ -1,0 +1,69 @@
+"""The DataLoader arguments that the settings stand for."""
+
+import multiprocessing
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from os import getpid
+from typing import Any
+
+import threadpoolctl
+import torch
+
+from autotune.errors import warn
+from autotune.machine import affinity, allocator
+from autotune.runtime.process import usable
+from autotune.settings import Settings
+
+_IMPORTED_IN = getpid()
+
+
+@dataclass(frozen=True)
+class WorkerInit:
+    settings: Settings
+    then: Callable[[int], None] | None = None
+    cores: frozenset[int] = field(default=affinity.AT_START)
+
+    def __call__(self, worker: int) -> None:
+        if self.settings.reset_affinity:
+            affinity.restore(self.cores)
+        if self.settings.keep_freed_memory:
+            allocator.keep_freed_memory()
+        if threads := self.settings.worker_threads:
+            threadpoolctl.threadpool_limits(threads, user_api="blas")
+            if "cv2" in sys.modules:
+                sys.modules["cv2"].setNumThreads(threads)
+            if getpid() == _IMPORTED_IN:  # a forked worker hangs with more than one torch thread
+                torch.set_num_threads(threads)
+        if self.then:
+            self.then(worker)
+
+
+def start_method() -> str:
+    """Asks without fixing the choice, which the script may still make."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return chosen or multiprocessing.get_all_start_methods()[0]
+
+
+def worker_options(settings: Settings, then: Callable[[int], None] | None) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "num_workers": settings.num_workers,
+        "pin_memory": settings.pin_memory and settings.on_cuda,
+    }
+    if settings.num_workers:
+        options["prefetch_factor"] = settings.prefetch_factor
+        options["persistent_workers"] = settings.persistent_workers
+        options["worker_init_fn"] = WorkerInit(settings, then)
+    return options
+
+
+def loader_kwargs(
+    settings: Settings, worker_init_fn: Callable[[int], None] | None = None
+) -> dict[str, Any]:
+    """Arguments for a plain DataLoader, for a framework that wants a real one."""
+    if settings.cache != "none":
+        warn(
+            f"A plain DataLoader cannot carry `cache: {settings.cache}`, so it reads every sample "
+            "in every epoch. Use `autotune.make_loader`, or search with `cache: none`."
+        )
+    return {"batch_size": settings.batch_size, **worker_options(usable(settings), worker_init_fn)}

@@ -1,0 +1,1 @@
+"""Runs the user's code in a child process, and brings back plain data."""

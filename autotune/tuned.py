@@ -1,0 +1,116 @@
+"""The tuned file: what a search found, and on what."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from autotune import documents
+from autotune.errors import ConfigError, warn
+from autotune.machine import resources
+from autotune.settings import Settings
+
+VERSION = 1
+Outcome = Literal["passed", "not_needed", "skipped"]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Measured(_Part):
+    samples_per_s: float = 0.0
+    baseline_samples_per_s: float = 0.0
+    speedup: float = 1.0
+    speedup_interval: tuple[float, float] = (1.0, 1.0)
+    setup_s: float = 0.0
+    confirmed: bool = False
+    extrapolated: bool = False
+    job_speedup: float | None = None
+    job_s: float | None = None
+    baseline_job_s: float | None = None
+
+
+class Checks(_Part):
+    data: Outcome = "skipped"
+    numerics: Outcome = "skipped"
+    learning: Outcome = "skipped"
+
+
+class Choice(_Part):
+    settings: Settings
+    measured: Measured = Measured()
+
+
+class Tuned(_Part):
+    version: int = VERSION
+    settings: Settings
+    measured: Measured = Measured()
+    checks: Checks = Checks()
+    same_batch: Choice | None = None
+    machine: dict[str, Any] = {}
+    workload: dict[str, Any] = {}
+    notes: list[str] = []
+
+    def as_dict(self) -> dict[str, Any]:
+        document = self.model_dump(mode="json")
+        if self.same_batch is None:
+            del document["same_batch"]
+        for part in (document, document.get("same_batch")):
+            if part:
+                part["measured"] = {k: v for k, v in part["measured"].items() if v is not None}
+        return document
+
+    def save(self, path: str | Path) -> None:
+        documents.write(Path(path), documents.dumps(self.as_dict()))
+
+
+def read(path: str | Path) -> Tuned:
+    document = {k: v for k, v in documents.read(Path(path)).items() if v is not None}
+    version = document.get("version", VERSION)
+    if str(version).replace(".", "", 1).isdecimal() and float(version) > VERSION:
+        raise ConfigError(
+            f"{path}: has format version {version}, which is newer than the version {VERSION} that "
+            "this autotune reads. Upgrade autotune, or search again."
+        )
+    if isinstance(document.get("settings"), dict):
+        document["settings"].setdefault("device", "cuda" if resources.gpu_names() else "cpu")
+    try:
+        return Tuned.model_validate(document)
+    except ValidationError as error:
+        raise documents.explain(str(path), error, _advise) from None
+
+
+def _advise(keys: tuple[str, ...]) -> str:
+    *parents, key = keys
+    if key == "settings" or (not parents and key in Settings.model_fields):
+        return "A tuned file holds its settings under `settings`. `autotune search` writes one."
+    models: dict[str, type[BaseModel]] = {"settings": Settings, "measured": Measured}
+    models |= {"checks": Checks, "same_batch": Choice}
+    return documents.suggest(key, models.get(parents[-1] if parents else "", Tuned).model_fields)
+
+
+def machine_changes(tuned: Tuned) -> list[str]:
+    here = resources.identity()
+    return [
+        f"{name} was {was}, and is {here[name]}"
+        for name, was in tuned.machine.items()
+        if name in here and was != here[name]
+    ]
+
+
+def load(path: str | Path, same_batch: bool = False) -> Settings:
+    """The settings in a tuned file. `same_batch` gives the best ones at your own batch size."""
+    tuned = read(path)
+    if changes := machine_changes(tuned):
+        warn(
+            f"{path} was tuned on another machine: {'; '.join(changes)}. "
+            "Run `autotune verify` here, or search again."
+        )
+    if same_batch and tuned.same_batch:
+        return tuned.same_batch.settings
+    if same_batch and tuned.settings.batch_scale != 1:
+        raise ConfigError(
+            f"{path}: has no `same_batch` settings. Search again with `batch_size` pinned to yours."
+        )
+    return tuned.settings
