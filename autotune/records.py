@@ -27,13 +27,13 @@ class Usage:
     gpu_percent: float | None = None
     gpu_memory_bytes: int | None = None
     gpu_watts: float | None = None
+    gpu_reserved_bytes: int = 0  # PyTorch's own peak
     paging_share: float = 0.0  # of the time, spent by the kernel on handing out fresh memory
 
 
 @dataclass(frozen=True)
 class Timing:
     samples_per_s: float
-    step_s: float = 0.0  # one batch through the step alone
     setup_s: float = 0.0  # paid once: compiling, recording, starting persistent workers
     fill_s: float = 0.0  # paid once: reading every row into the cache
     cut_short: bool = False
@@ -62,7 +62,12 @@ class Setup:
     sources: str = ""  # a digest of the user's files
     implied: dict[str, Any] = field(default_factory=dict)  # settings read from the user's objects
     assumed: tuple[str, ...] = ()
-    torch_version: str = ""
+    rows: int | None = None
+    stream: bool = False
+    shuffles: bool = True
+    drops_last: bool = False
+    own_batches: bool = False  # a batch sampler, or the dataset, decides the batches
+    own_optimizer: bool = False  # the model configures it
     accelerator: str | None = None
     gpu_uuid: str | None = None
     gpu_capability: tuple[int, int] = (0, 0)
@@ -71,15 +76,10 @@ class Setup:
     threads: int = 1
     forks: bool = True
     world_size: int = 1
-    fixed_batches: bool = False
-    has_validation: bool = False
-    build_s: float = 0.0
 
 
 @dataclass(frozen=True)
 class DataFacts:
-    rows: int | None = None
-    stream: bool = False
     in_tensors: bool = False  # a cache needs no filling
     on_device: bool = False
     sample_s: float = 0.0
@@ -87,26 +87,12 @@ class DataFacts:
     largest_bytes: int = 0
     file_bytes: int = 0  # read from files, for each sample
     ragged: bool = False
+    random: bool = False
     no_cache: str = ""
     no_workers: str = ""
-    most_workers: int | None = None  # what is safe in spite of `no_workers`
+    most_workers: int = 0  # what is safe in spite of `no_workers`
     worker_cores: int | None = None  # that two workers have between them
     hot_lines: tuple[tuple[str, float], ...] = ()  # with their share of the time
-    sketch: "Sketch | None" = None
-
-
-@dataclass(frozen=True)
-class Sketch:
-    """What a new trial process needs to know of the dataset, so as not to inspect it again."""
-
-    rows: int | None = None
-    epoch_start_s: float = 0.0
-    largest_rows: tuple[int, ...] = ()
-    opens_lazily: bool = False
-    sample_s: float = 0.0
-    random: bool = False
-    own_generator: bool = False
-    prefix: tuple[tuple[str, ...], ...] = ()  # digests of the parts of the first samples
 
 
 @dataclass(frozen=True)
@@ -114,7 +100,6 @@ class StepFacts:
     operations: int = 0
     convolutions: bool = False
     accepts_one: bool = True
-    random: bool = False
     no_fusing: str = ""
     no_recording: str = ""
     no_tracing: str = ""
@@ -130,6 +115,7 @@ class Split:
     copy_s: float
     step_s: float
     total_s: float
+    batch_size: int = 1
     fixed_s: float | None = None  # the part of the step that does not grow with the batch
 
 
@@ -160,6 +146,7 @@ class Facts:
 @dataclass(frozen=True)
 class Verdict:
     problem: str = ""
+    usage: Usage = field(default_factory=Usage)
 
     @property
     def passed(self) -> bool:

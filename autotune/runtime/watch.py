@@ -60,6 +60,7 @@ class Fingerprint(pickle.Pickler):
         super().__init__(types.SimpleNamespace(write=digest.update), protocol=4)
         self.generators: list[Any] = []
         self.handles: list[str] = []
+        self.code: list[Any] = []  # classes and functions
         self._with_generators = generators
         self.dump(root)
         self.clear_memo()
@@ -83,6 +84,7 @@ class Fingerprint(pickle.Pickler):
             return item.shape, _strided(item)
         kind = type(item)
         if isinstance(item, type | types.FunctionType | types.ModuleType | mmap.mmap):
+            self.code += [item] * isinstance(item, type | types.FunctionType)
             return id(item)
         if kind.__module__.startswith("pyarrow") and kind.__name__ not in _HANDLE_NAMES:
             return id(item)  # immutable, and costly to pickle
