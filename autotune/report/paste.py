@@ -1,0 +1,238 @@
+"""The lines to paste into a training script, in the names that the user's config has."""
+
+import ast
+import inspect
+import json
+import keyword
+from typing import Any
+
+from autotune.config import Reference
+from autotune.study.outcome import Outcome
+
+_WIDTH = 88
+
+
+def paste_lines(outcome: Outcome, tuned_path: str) -> str:
+    """Valid Python that trains with the tuned file, in the loop that was searched."""
+    script = _Script(outcome)
+    script.add(f"settings = autotune.load({_literal(tuned_path, 'path')})")
+    if (scale := outcome.tuned.settings.batch_scale) != 1:
+        script.add(
+            f"# An update now has {scale:.3g} times the samples: divide any count of updates by",
+            "# settings.batch_scale, or load with same_batch=True to keep your batch size.",
+        )
+        if updates := outcome.config.max_updates:
+            script.add(f"max_updates = round({updates} / settings.batch_scale)")
+    script.build("model", outcome.config.model)
+    script.build("dataset", outcome.config.dataset)
+    _LOOPS[outcome.config.loop](script)
+    imports = sorted(script.imports, key=lambda line: (line.startswith("from"), line))
+    return "\n".join([*imports, "", *script.lines])
+
+
+class _Script:
+    def __init__(self, outcome: Outcome) -> None:
+        self.config, self.setup = outcome.config, outcome.facts.setup
+        self.settings = outcome.tuned.settings
+        self.imports = {"import autotune"}
+        self.lines: list[str] = []
+
+    def add(self, *lines: str) -> None:
+        self.lines += lines
+
+    def assign(self, target: str, function: str, *arguments: str) -> None:
+        line = f"{target} = {function}({', '.join(arguments)})"
+        if len(line) > _WIDTH:
+            line = "\n".join([f"{target} = {function}(", *(f"    {a}," for a in arguments), ")"])
+        self.add(line)
+
+    def name(self, reference: Reference) -> str:
+        """What a script calls it. Empty for a lambda or a live object, which have no name."""
+        factory = reference.factory
+        if isinstance(factory, str):
+            module, _, name = factory.rpartition(":")
+        elif inspect.isclass(factory) or inspect.isfunction(factory) or inspect.isbuiltin(factory):
+            module, name = factory.__module__ or "", factory.__name__
+            module = module if module.startswith("torch.") else ""  # the rest is in scope already
+        else:
+            return ""
+        if not _is_name(name):
+            return ""
+        if _is_name(module) and not module.endswith(".py"):
+            self.imports.add(f"from {module} import {name.partition('.')[0]}")
+        return name
+
+    def call(self, reference: Reference, *arguments: str) -> str:
+        name = self.name(reference)
+        return name and f"{name}({', '.join([*arguments, *_keywords(reference)])})"
+
+    def build(self, variable: str, reference: Reference, *arguments: str) -> None:
+        if call := self.call(reference, *arguments):
+            self.add(f"{variable} = {call}")
+
+    def function(self, reference: Reference, otherwise: str) -> str:
+        """A step, loss or collate function, with its arguments bound."""
+        name = self.name(reference)
+        if name and _is_class(reference):
+            return self.call(reference)
+        if not reference.args:
+            return name or otherwise
+        self.imports.add("from functools import partial")
+        return f"partial({', '.join([name or otherwise, *_keywords(reference)])})"
+
+    def options(self, owner: Any, *names: str) -> list[str]:
+        given = {name: getattr(owner, name) for name in names}
+        # `loss` is what the loop calls the result.
+        return [
+            f"{name}={self.function(reference, 'loss_fn' if name == 'loss' else name)}"
+            for name, reference in given.items()
+            if reference
+        ]
+
+    def loader_options(self) -> list[str]:
+        loader = self.config.loader
+        if loader.batch_sampler:
+            made = self.call(loader.batch_sampler, "dataset", "settings.batch_size")
+            options = [f"batch_sampler={made or 'batch_sampler'}"]
+        elif loader.sampler:
+            options = [f"sampler={self.call(loader.sampler, 'dataset') or 'sampler'}"]
+        else:
+            options = [] if self.setup.stream else [f"shuffle={self.setup.shuffles}"]
+        if (loader.drop_last or self.setup.drops_last) and not loader.batch_sampler:
+            options.append("drop_last=True")
+        return options + self.options(loader, "collate_fn")
+
+    def make_loader(self) -> None:
+        options = self.loader_options() + self.options(self.config.loader, "worker_init_fn")
+        self.assign("loader", "autotune.make_loader", "dataset", "settings", *options)
+
+    def make_optimizer(self) -> None:
+        reference = self.config.optimizer or Reference(factory="torch.optim:Adam")
+        if self.setup.own_optimizer or not self.name(reference):
+            self.add("autotune.scale_lr(optimizer, settings)  # yours, before it gets a scheduler")
+        elif _is_class(reference):
+            self.build("optimizer", reference, "model.parameters()", "lr=settings.lr")
+        else:
+            self.build("optimizer", reference, "model", "settings.lr")
+
+    def epochs(self) -> None:
+        epochs = self.config.epochs
+        self.add(f"epochs = {epochs}" if epochs else "epochs = 1  # as many as you train for")
+
+
+def _autotune_loop(script: _Script) -> None:
+    config, accumulates = script.config, script.settings.accumulate > 1
+    script.make_loader()
+    script.make_optimizer()
+    script.epochs()
+    each_update = config.scheduler_interval == "update"
+    if config.scheduler:
+        total = "epochs * len(loader)" if each_update else "epochs"
+        if each_update and config.max_updates:
+            total = f"round({config.max_updates} / settings.batch_scale)"
+        elif each_update and accumulates:
+            script.imports.add("import math")
+            total = "epochs * math.ceil(len(loader) / settings.accumulate)"
+        script.build("scheduler", config.scheduler, "optimizer", total)
+    options = script.options(config, "step", "loss")
+    options += [f"clip_norm={config.clip_norm}"] if config.clip_norm else []
+    script.assign("train_step", "autotune.make_step", "model", "optimizer", "settings", *options)
+    script.add("for epoch in range(epochs):", "    for batch in loader:")
+    script.add("        train_loss = train_step(batch)")
+    if each_update:
+        script.add("        if train_step.updated:", "            scheduler.step()")
+    if accumulates and each_update:
+        script.add("    if train_step.flush():", "        scheduler.step()")
+    elif accumulates:
+        script.add("    train_step.flush()")
+    if config.scheduler_interval == "epoch":
+        script.add("    scheduler.step()")
+
+
+def _own_loop(script: _Script) -> None:
+    update = script.config.update
+    script.add("autotune.apply(settings)", "model.to(settings.device)")
+    script.make_loader()
+    if (scale := script.settings.lr_scale) != 1:
+        script.add(f"# Multiply each of your learning rates by settings.lr_scale ({scale:.3g}).")
+    if update:
+        script.build("update", update, "model")
+    script.epochs()
+    script.add("for epoch in range(epochs):", "    for batch in loader:")
+    script.add("        with autotune.autocast(settings):")
+    if update:
+        script.add("            update(batch)")
+    else:
+        script.add("            ...  # your forward pass and loss")
+        script.add("        ...  # your backward pass and update")
+
+
+def _lightning_loop(script: _Script) -> None:
+    config = script.config
+    script.imports |= {"from lightning import Trainer", "from torch.utils.data import DataLoader"}
+    tuned = ", ".join(["settings", *script.options(config.loader, "worker_init_fn")])
+    # DataLoader refuses any other size beside a batch sampler.
+    unsized = ' | {"batch_size": 1}' if config.loader.batch_sampler else ""
+    options = [*script.loader_options(), f"**autotune.loader_kwargs({tuned}){unsized}"]
+    script.assign("loader", "DataLoader", "dataset", *options)
+    own = _given(max_epochs=config.epochs, gradient_clip_val=config.clip_norm)
+    script.assign("trainer", "Trainer", *own, "**autotune.lightning_kwargs(settings)")
+    script.add("trainer.fit(model, loader)")
+
+
+def _transformers_loop(script: _Script) -> None:
+    config = script.config
+    script.imports.add("from transformers import Trainer, TrainingArguments")
+    own = _given(num_train_epochs=config.epochs, max_grad_norm=config.clip_norm)
+    tuned = "**autotune.transformers_kwargs(settings, with_callback=True)"
+    script.assign("arguments", "TrainingArguments", *own, tuned)
+    options = ["model=model", "args=arguments", "train_dataset=dataset"]
+    if config.loader.collate_fn:
+        options.append(f"data_collator={script.function(config.loader.collate_fn, 'collate_fn')}")
+    if config.optimizer:
+        script.make_optimizer()
+        options.append("optimizers=(optimizer, None)")
+    options.append("callbacks=[autotune.transformers_callback(settings)]")
+    script.assign("trainer", "Trainer", *options)
+    script.add("trainer.train()")
+
+
+_LOOPS = {
+    "autotune": _autotune_loop,
+    "own": _own_loop,
+    "lightning": _lightning_loop,
+    "transformers": _transformers_loop,
+}
+
+
+def _given(**arguments: float | None) -> list[str]:
+    return [f"{name}={value}" for name, value in arguments.items() if value]
+
+
+def _is_name(text: str) -> bool:
+    return all(part.isidentifier() and not keyword.iskeyword(part) for part in text.split("."))
+
+
+def _is_class(reference: Reference) -> bool:
+    """A named one is never imported here, so its capital letter has to tell."""
+    if isinstance(reference.factory, str):
+        return reference.factory.replace(":", ".").rpartition(".")[2].lstrip("_")[:1].isupper()
+    return inspect.isclass(reference.factory)
+
+
+def _keywords(reference: Reference) -> list[str]:
+    return [
+        f"{key}={_literal(value, key)}"
+        if _is_name(key) and "." not in key
+        else f"**{{{key!r}: {_literal(value, '...')}}}"
+        for key, value in reference.args.items()
+    ]
+
+
+def _literal(value: Any, otherwise: str) -> str:
+    if isinstance(value, str) and value.isprintable():
+        return json.dumps(value, ensure_ascii=False)
+    try:
+        return repr(ast.literal_eval(repr(value)))
+    except (ValueError, SyntaxError):
+        return otherwise

@@ -1,0 +1,153 @@
+"""Progress on stderr and results on stdout."""
+
+import sys
+import time
+from typing import Self, TextIO
+
+from rich import box
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from autotune.records import Diagnosis, Event
+from autotune.report import text
+from autotune.study.outcome import Outcome
+
+
+class _Screen:
+    """Everything is printed as `Text`, so that nothing in users' words is read as markup."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        # A Jupyter kernel sets FORCE_COLOR, which rich would take for a terminal.
+        terminal = stream is not None and stream.isatty()
+        self.console = Console(
+            file=stream, quiet=stream is None, force_terminal=terminal, force_jupyter=False
+        )
+
+    def text(self, words: str, style: str = "") -> Text:
+        encoding = self.console.encoding
+        words = text.printable(words).encode(encoding, "backslashreplace").decode(encoding)
+        return Text(words, style)
+
+    def say(self, words: str = "", style: str = "") -> None:
+        """Never wrapped here, so that code can be copied and a log can be searched."""
+        self.console.print(self.text(words, style), soft_wrap=True)
+
+    def section(self, title: str, items: list[str]) -> None:
+        self.say()
+        self.say(title, "bold")
+        for item in items:
+            self.say("- " + item.replace("\n", "\n  "))
+
+    def table(self, heads: list[str], rows: list[list[str]]) -> None:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for index, head in enumerate(heads):
+            table.add_column(head, justify="right" if index else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*map(self.text, row))
+        self.console.print(table)
+
+
+class Progress:
+    """Call it with each event: a live bar on a terminal, and plain lines anywhere else."""
+
+    def __init__(self, budget_s: float) -> None:
+        self._screen = _Screen(sys.stderr)
+        self._budget_s, self._began = budget_s, time.monotonic()
+        self._stage, self._trials, self._best = "Starting", 0, 0.0
+        self._live: Live | None = None
+
+    def __enter__(self) -> Self:
+        console = self._screen.console
+        if console.is_terminal and not console.is_dumb_terminal:
+            self._live = Live(
+                console=console,
+                get_renderable=self._bar,
+                refresh_per_second=2,  # it shares the cores with what is being timed
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start(refresh=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def __call__(self, event: Event) -> None:
+        line = event.text
+        if event.kind == "stage":
+            self._stage = event.text
+        elif trial := event.trial:
+            self._trials += 1
+            speed = trial.samples_per_s
+            if trial.status == "ok":
+                self._best = max(self._best, speed or 0)
+            result = [f"{text.number(speed)} samples/s"] if speed else []
+            result += [trial.status.replace("_", " ")] if trial.status != "ok" else []
+            line = f"Trial {self._trials}: {', '.join(result)} ({event.text or 'the baseline'})"
+            line += f": {trial.reason.strip().splitlines()[0]}" if trial.reason.strip() else ""
+        if not self._live:
+            self._screen.say(f"[{_clock(time.monotonic() - self._began)}] {line}")
+        elif event.kind == "note":
+            self._screen.say(line)
+
+    def _bar(self) -> Table:
+        elapsed = time.monotonic() - self._began
+        words = f"{_clock(elapsed)}/{_clock(self._budget_s)}"
+        words += f"  {self._trials} trial{'s' * (self._trials > 1)}" if self._trials else ""
+        words += f"  best {text.number(self._best)}/s" if self._best else ""
+        line = self._screen.text(words, "cyan")
+        line.append_text(self._screen.text("  " + " ".join(self._stage.split()), "default"))
+        row = Table.grid(padding=(0, 1), expand=True)
+        row.add_column(width=16)
+        row.add_column(ratio=1, no_wrap=True, overflow="crop")
+        row.add_row(ProgressBar(self._budget_s, elapsed, complete_style="cyan"), line)
+        return row
+
+
+def _clock(seconds: float) -> str:
+    return f"{int(seconds) // 60}:{int(seconds) % 60:02}"
+
+
+def show(outcome: Outcome, tuned_path: str) -> None:
+    """The result of a search."""
+    screen, changes = _Screen(sys.stdout), text.changes(outcome)
+    if changes:
+        columns = 4 if any(change.share for change in changes) else 3
+        rows = [[*row[:3], text.times(row.share) if row.share else ""] for row in changes]
+        screen.say()
+        screen.table(["Setting", "Before", "After", "Worth"][:columns], [r[:columns] for r in rows])
+        if columns == 4:
+            screen.say(text.SHARE_MEANS, "dim")
+    screen.say()
+    screen.say(text.headline(outcome), "bold green" if changes else "bold")
+    for sentence in text.summary(outcome):
+        screen.say(sentence)
+    screen.say(f"Checks: {', '.join(map(' '.join, text.checks(outcome).items()))}.")
+    if outcome.tuned.notes:
+        screen.section("Notes", outcome.tuned.notes)
+    if after := outcome.after:
+        screen.section(f"What limits the job now: {text.bottleneck(after)}", after.findings)
+    screen.section("Paste into your training script:", [])
+    screen.say()
+    screen.say(text.paste_lines(outcome, tuned_path))
+
+
+def show_diagnosis(diagnosis: Diagnosis) -> None:
+    """Where the time goes, and what to do about it."""
+    screen, split = _Screen(sys.stdout), diagnosis.split
+    screen.say(f"Bottleneck: {text.bottleneck(diagnosis)}", "bold")
+    screen.say()
+    rows = [
+        [name, text.duration(seconds), f"{seconds / split.total_s:.0%}" if split.total_s else ""]
+        for name, seconds in text.parts(split).items()
+    ]
+    screen.table(["Part", f"Per batch of {split.batch_size}", "Of the whole"], rows)
+    screen.say(text.PARTS_OVERLAP, "dim")
+    if diagnosis.findings:
+        screen.section("Findings", diagnosis.findings)

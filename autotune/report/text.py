@@ -1,0 +1,132 @@
+"""What the terminal and the page both say, as plain functions of an Outcome."""
+
+import math
+import re
+from typing import NamedTuple
+
+from autotune.records import Diagnosis, Split
+from autotune.report.paste import paste_lines as paste_lines
+from autotune.settings import spell
+from autotune.study.outcome import Outcome
+
+# Control characters but tab and newline, direction overrides, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SLOW_PART = {
+    "data": "loading the data",
+    "transfer": "copying batches to the device",
+    "overhead": "the fixed cost of each step",
+    "compute": "the model's arithmetic",
+}
+SHARE_MEANS = "Worth: the tuned speed over the speed with that one setting put back."
+PARTS_OVERLAP = "Each part is timed alone. With workers they overlap, so they need not add up."
+
+
+class Change(NamedTuple):
+    name: str
+    before: str
+    after: str
+    share: float | None  # the tuned speed over the speed with this one put back
+
+
+def printable(text: str) -> str:
+    """Users' text, with whatever a terminal would obey spelled out."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:,.1f}x"
+
+
+def duration(seconds: float) -> str:
+    units = (("days", 86400, 2), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 1), ("ms", 1e-3, 1))
+    for unit, size, least in units:
+        if seconds >= size * least:
+            return f"{number(seconds / size)} {unit}"
+    return f"{number(seconds * 1e6)} us" if seconds > 0 else "0 s"
+
+
+def changes(outcome: Outcome) -> list[Change]:
+    """The settings that differ from the baseline, those worth most first."""
+    baseline = outcome.facts.baseline
+    rows = [
+        Change(name, spell(getattr(baseline, name)), spell(value), outcome.shares.get(name))
+        for name, value in outcome.tuned.settings.changes_from(baseline).items()
+    ]
+    return sorted(rows, key=lambda row: -(row.share or 0))
+
+
+def headline(outcome: Outcome) -> str:
+    measured = outcome.tuned.measured
+    if not changes(outcome):
+        return "Nothing clearly beat the baseline"
+    low, high = measured.speedup_interval
+    interval = f" ({times(low)} to {times(high)})" if low < high else ""
+    unconfirmed = "" if measured.confirmed else ", unconfirmed"
+    return f"{times(measured.speedup)} the baseline's speed{interval}{unconfirmed}"
+
+
+def summary(outcome: Outcome) -> list[str]:
+    """The sentences under the headline: the speeds, and how far to trust them."""
+    measured, other = outcome.tuned.measured, outcome.tuned.same_batch
+    before, after = number(measured.baseline_samples_per_s), number(measured.samples_per_s)
+    if not changes(outcome):
+        short = "" if measured.confirmed else " The search ended before it could confirm that."
+        return [f"Keep your settings: they run at {before} samples/s.{short}"]
+    setup = f", after {duration(measured.setup_s)} of set-up" if measured.setup_s >= 0.1 else ""
+    lines = [f"From {before} to {after} samples/s{setup}."]
+    if not measured.confirmed:
+        lines.append(
+            "It was not timed again beside the baseline, so the figure may flatter it. "
+            "Run `autotune verify`, or search with a larger budget."
+        )
+    elif measured.speedup_interval[0] <= 1:
+        lines.append("Nothing clearly beat the baseline's steady speed.")
+    if measured.extrapolated:
+        lines.append("The speed is extrapolated: it was timed on part of the dataset.")
+    if other:
+        lines.append(
+            f"At your own batch size (same_batch=True): {times(other.measured.speedup)}, "
+            f"{number(other.measured.samples_per_s)} samples/s."
+        )
+    return lines + job_time(outcome)
+
+
+def job_time(outcome: Outcome) -> list[str]:
+    """The whole job before and after, and when the search pays for itself."""
+    before, after = outcome.tuned.measured.baseline_job_s, outcome.tuned.measured.job_s
+    if before is None or after is None:
+        return []
+    if after >= before:
+        payback = "does not pay for itself on a job this short"
+    elif (runs := math.ceil(outcome.search_s / (before - after))) > 1:
+        payback = f"pays for itself after {runs:,} runs"
+    else:
+        payback = "pays for itself in the first run"
+    return [
+        f"The whole job goes from {duration(before)} to {duration(after)}, set-up included.",
+        f"The search took {duration(outcome.search_s)}, and {payback}.",
+    ]
+
+
+def checks(outcome: Outcome) -> dict[str, str]:
+    return {name: state.replace("_", " ") for name, state in outcome.tuned.checks}
+
+
+def bottleneck(diagnosis: Diagnosis) -> str:
+    gain = diagnosis.most_gain
+    bound = f" Fixing it could gain up to {times(gain)}." if 1.05 <= gain < math.inf else ""
+    return f"{diagnosis.bottleneck} ({_SLOW_PART[diagnosis.bottleneck]}).{bound}"
+
+
+def parts(split: Split) -> dict[str, float]:
+    """Seconds for one batch."""
+    return {
+        "loader": split.loader_s,
+        "copy": split.copy_s,
+        "step": split.step_s,
+        "whole job": split.total_s,
+    }
