@@ -1,0 +1,161 @@
+"""The tuned settings in a Lightning Trainer."""
+
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from autotune.errors import warn
+from autotune.integrations.arguments import carried, lightning_arguments
+from autotune.runtime import distributed, optimizers, process
+from autotune.settings import Settings, describe
+
+# Kept in an optimizer's first group, so that they follow its rates into a checkpoint or a new fit.
+_SCALED_BY, _WARMED_FOR = "autotune_lr_scale", "autotune_warmup_updates"
+
+
+def lightning_kwargs(settings: Settings, callbacks: Iterable[Callback] = ()) -> dict[str, Any]:
+    """Arguments for `Trainer`, with your `callbacks`. Warns of each setting that is not carried.
+
+    Build the DataLoader with `loader_kwargs`. Leave the module's rates alone: they get `lr_scale`.
+    """
+    settings, notes = carried(process.usable(settings), "lightning")
+    for note in notes:
+        warn(note)
+    arguments = lightning_arguments(settings)
+    if (world := distributed.world_size()) > 1:
+        local = int(os.environ.get("LOCAL_WORLD_SIZE", world))
+        arguments.update(devices=local, num_nodes=world // local)
+    return {**arguments, "callbacks": [AutotuneCallback(settings), *callbacks]}
+
+
+class AutotuneCallback(Callback):
+    """Applies what Trainer arguments cannot. `problem` says why a setting was turned off."""
+
+    def __init__(self, settings: dict[str, Any] | Settings) -> None:
+        self.settings = Settings.model_validate(settings)
+        self.problem = ""
+        self._warmups: list[_WarmUp] = []
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        process.apply(self.settings)
+        if self.settings.channels_last:  # before DDP lays out its buckets
+            optimizers.use_channels_last(pl_module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The first hook after a checkpoint has been restored."""
+        if self.settings.channels_last:  # the module may have built layers in its own `setup`
+            optimizers.use_channels_last(pl_module)
+        self.problem = ""
+        self._check_loader(trainer.train_dataloader)
+        if not any(_SCALED_BY in each.param_groups[0] for each in trainer.optimizers):
+            self._check_rates(trainer.optimizers)
+        for optimizer in trainer.optimizers:
+            optimizers.Adapter(optimizer, pl_module, self._fuses(trainer, pl_module, optimizer))
+            self._scale(optimizer, [config.scheduler for config in trainer.lr_scheduler_configs])
+            if self.settings.warmup_steps:
+                self._warmups.append(_WarmUp(optimizer, self.settings.warmup_steps))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        while self._warmups:
+            self._warmups.pop().remove()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self.on_train_end(trainer, pl_module)
+
+    def _fuses(self, trainer: Trainer, module: LightningModule, optimizer: Optimizer) -> bool:
+        if not self.settings.fused_optimizer:
+            return False
+        problem = optimizers.why_not_fused(optimizer, module)
+        if not problem and trainer.precision.endswith("mixed") and _may_clip(trainer, module):
+            problem = "Lightning cannot clip its gradients under mixed precision"
+        if problem:
+            self.problem = problem
+            warn(f"The fused optimizer is off: {problem}. Search again with `loop: lightning`.")
+        return not problem
+
+    def _scale(self, optimizer: Optimizer, schedulers: list[Any]) -> None:
+        first = optimizer.param_groups[0]
+        missing = self.settings.lr_scale / first.get(_SCALED_BY, 1.0)
+        if missing != 1:
+            own = [scheduler for scheduler in schedulers if scheduler.optimizer is optimizer]
+            optimizers.scale_lr(optimizer, self.settings.replace(lr_scale=missing), own)
+            first[_SCALED_BY] = self.settings.lr_scale
+
+    def _check_loader(self, loader: Any) -> None:
+        if not isinstance(loader, DataLoader) or loader.batch_size is None:
+            return
+        found = self.settings.replace(batch_size=loader.batch_size, num_workers=loader.num_workers)
+        if missed := self.settings.changes_from(found):
+            warn(
+                f"The DataLoader does not have {describe(missed)}, and the Trainer cannot set "
+                "that. Build it with `**autotune.loader_kwargs(settings)`."
+            )
+
+    def _check_rates(self, all_optimizers: list[Optimizer]) -> None:
+        """Name an `lr` that will not be reached, as when the module was given `settings.lr`."""
+        settings = self.settings
+        written = settings.lr / settings.lr_scale
+        rates = [
+            float(group.get("max_lr", group.get("initial_lr", group["lr"])) or 0)
+            for optimizer in all_optimizers
+            for group in optimizer.param_groups
+        ]
+
+        def among(rate: float, others: list[float]) -> bool:
+            return any(math.isclose(rate, other, rel_tol=1e-3) for other in others)
+
+        assumed = among(Settings().lr, [written, settings.lr])  # then it says nothing of the module
+        if rates and not among(written, rates) and (among(settings.lr, rates) or not assumed):
+            warn(
+                f"The rate will not be the tuned {settings.lr:.3g}: the module has {rates[0]:.3g}, "
+                f"which is multiplied by `lr_scale`. Give the module {written:.3g}."
+            )
+
+
+def _may_clip(trainer: Trainer, module: LightningModule) -> bool:
+    hooks = ["configure_gradient_clipping"]
+    if trainer.precision == "16-mixed":  # with a fused optimizer, it would see scaled gradients
+        hooks.append("on_before_optimizer_step")
+    own_code = not module.automatic_optimization or any(is_overridden(h, module) for h in hooks)
+    return bool(trainer.gradient_clip_val) or own_code
+
+
+class _WarmUp:
+    """Lowers the rates only while the optimizer steps, or a scheduler would compound the change."""
+
+    def __init__(self, optimizer: Optimizer, steps: int) -> None:
+        self._optimizer, self._steps = optimizer, steps
+        self._kept: list[tuple[dict[str, Any], Any, Any]] = []
+        self._hooks = [
+            optimizer.register_step_pre_hook(self._lower),
+            optimizer.register_step_post_hook(self._restore),
+        ]
+
+    def _lower(self, *_: Any) -> None:
+        groups = self._optimizer.param_groups
+        update = groups[0].get(_WARMED_FOR, 0) + 1
+        # A subclass that calls `super().step()` runs the hooks twice.
+        if update <= self._steps and not self._kept:
+            groups[0][_WARMED_FOR] = update
+            self._kept = [(g, g["lr"], g["lr"] * update / self._steps) for g in groups]
+            for group, _rate, lowered in self._kept:
+                group["lr"] = lowered
+
+    def _restore(self, *_: Any) -> None:
+        for group, rate, lowered in self._kept:
+            if group["lr"] is lowered:  # `training_step` runs inside the step, and may set a rate
+                group["lr"] = rate
+        self._kept = []
+
+    def remove(self) -> None:
+        self._restore()
+        for hook in self._hooks:
+            hook.remove()

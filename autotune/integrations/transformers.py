@@ -1,0 +1,56 @@
+"""The tuned settings that `TrainingArguments` cannot carry."""
+
+from typing import Any
+
+from transformers import TrainerCallback
+
+from autotune.errors import warn
+from autotune.runtime import optimizers, process
+from autotune.runtime.workers import WorkerInit
+from autotune.settings import Settings
+
+_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau")
+
+
+class AutotuneCallback(TrainerCallback):
+    """`problem` says why a setting was turned off."""
+
+    def __init__(self, settings: Settings) -> None:
+        # The Trainer has chosen its GPU, and another one must not become current.
+        self.settings = settings.replace(device=settings.device.partition(":")[0])
+        self.problem = ""
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._prepare(parts["model"])  # before DDP lays out its buckets
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        settings, model = self.settings, parts["model"]
+        self._prepare(model)  # the callback may have been added late, or the model built anew
+        # Accelerate wraps both. A script's own optimizer gets nothing from `optim`.
+        optimizer = getattr(parts["optimizer"], "optimizer", parts["optimizer"])
+        loader = getattr(parts["train_dataloader"], "base_dataloader", parts["train_dataloader"])
+        fuse = settings.fused_optimizer and not optimizer.defaults.get("fused")
+        self.problem = optimizers.why_not_fused(optimizer, model) if fuse else ""
+        if fuse or settings.channels_last:
+            optimizers.Adapter(optimizer, model, fuse)
+        if getattr(loader, "num_workers", 0):
+            loader.worker_init_fn = WorkerInit(settings, loader.worker_init_fn)
+        if (
+            settings.warmup_steps
+            and args.warmup_steps
+            and args.lr_scheduler_type in _WITHOUT_WARMUP
+        ):
+            warn(
+                f"The warm-up is off: the {args.lr_scheduler_type.value} schedule ignores "
+                "`warmup_steps`. Use one that has a warm-up, such as constant_with_warmup."
+            )
+
+    def _prepare(self, model: Any) -> None:
+        process.apply(self.settings)
+        if self.settings.channels_last:
+            optimizers.use_channels_last(model)
+
+
+def transformers_callback(settings: Settings) -> AutotuneCallback:
+    """For a Trainer that was given `transformers_kwargs(settings, with_callback=True)`."""
+    return AutotuneCallback(settings)
