@@ -24,7 +24,7 @@ def paste_lines(outcome: Outcome, tuned_path: str) -> str:
         if updates := outcome.config.max_updates:
             script.add(f"max_updates = round({updates} / settings.batch_scale)")
     script.build("model", outcome.config.model)
-    script.build("dataset", outcome.config.dataset)
+    script.make_dataset()
     _LOOPS[outcome.config.loop](script)
     imports = sorted(script.imports, key=lambda line: (line.startswith("from"), line))
     return "\n".join([*imports, "", *script.lines])
@@ -36,6 +36,10 @@ class _Script:
         self.settings = outcome.tuned.settings
         self.imports = {"import autotune"}
         self.lines: list[str] = []
+        # Only a DataLoader, given as the dataset, implies a number of workers.
+        self.from_loader = (
+            "num_workers" in self.setup.implied and self.config.loop != "transformers"
+        )
 
     def add(self, *lines: str) -> None:
         self.lines += lines
@@ -89,25 +93,64 @@ class _Script:
             if reference
         ]
 
-    def loader_options(self) -> list[str]:
-        loader = self.config.loader
+    def make_dataset(self) -> None:
+        if not self.from_loader:
+            return self.build("dataset", self.config.dataset)
+        self.add(f"source = {self.call(self.config.dataset) or 'loader  # as you load data today'}")
+        if self.setup.own_optimizer:
+            self.add(
+                'if hasattr(source, "train_dataloader"):  # a LightningDataModule',
+                "    source.prepare_data()",
+                '    source.setup("fit")',
+                "    source = source.train_dataloader()",
+            )
+        self.add("dataset = source.dataset")
+
+    def order(self) -> list[str]:
+        loader, setup = self.config.loader, self.setup
         if loader.batch_sampler:
             made = self.call(loader.batch_sampler, "dataset", "settings.batch_size")
-            options = [f"batch_sampler={made or 'batch_sampler'}"]
-        elif loader.sampler:
-            options = [f"sampler={self.call(loader.sampler, 'dataset') or 'sampler'}"]
-        else:
-            options = [] if self.setup.stream else [f"shuffle={self.setup.shuffles}"]
-        if (loader.drop_last or self.setup.drops_last) and not loader.batch_sampler:
-            options.append("drop_last=True")
-        return options + self.options(loader, "collate_fn")
+            return [f"batch_sampler={made or 'batch_sampler'}"]
+        if loader.sampler:
+            return [f"sampler={self.call(loader.sampler, 'dataset') or 'sampler'}"]
+        if self.from_loader and setup.own_batches:
+            return [*["shuffle=True"] * setup.shuffles, "batch_sampler=source.batch_sampler"]
+        if setup.stream:
+            return []
+        if self.from_loader and not setup.shuffles and loader.shuffle is None:
+            return ["sampler=source.sampler"]
+        return [f"shuffle={setup.shuffles}"]
+
+    def fixed_size(self) -> str:
+        """DataLoader wants 1 beside a batch sampler, and None for a dataset of whole batches."""
+        if self.config.loader.batch_sampler:
+            return "1"
+        unsized = self.from_loader and self.setup.own_batches
+        return "1 if source.batch_sampler else None" if unsized else ""
+
+    def loader_function(self, name: str) -> list[str]:
+        return (
+            self.options(self.config.loader, name) or [f"{name}=source.{name}"] * self.from_loader
+        )
+
+    def loader_options(self) -> list[str]:
+        loader = self.config.loader
+        drops = (loader.drop_last or self.setup.drops_last) and not loader.batch_sampler
+        return [*self.order(), *["drop_last=True"] * drops, *self.loader_function("collate_fn")]
 
     def make_loader(self) -> None:
-        options = self.loader_options() + self.options(self.config.loader, "worker_init_fn")
+        options = self.loader_options() + self.loader_function("worker_init_fn")
+        if self.fixed_size() and not self.config.loader.batch_sampler:
+            options.append(f"batch_size={self.fixed_size()}")
         self.assign("loader", "autotune.make_loader", "dataset", "settings", *options)
 
     def make_optimizer(self) -> None:
         reference = self.config.optimizer or Reference(factory="torch.optim:Adam")
+        # A rate among the arguments is the baseline's, which the tuned one replaces.
+        args = {name: value for name, value in reference.args.items() if name != "lr"}
+        reference = Reference(factory=reference.factory, args=args)
+        if self.setup.own_optimizer and not self.config.optimizer:
+            self.add("optimizer = model.configure_optimizers()  # unpack it, if it gives more")
         if self.setup.own_optimizer or not self.name(reference):
             self.add("autotune.scale_lr(optimizer, settings)  # yours, before it gets a scheduler")
         elif _is_class(reference):
@@ -170,9 +213,8 @@ def _own_loop(script: _Script) -> None:
 def _lightning_loop(script: _Script) -> None:
     config = script.config
     script.imports |= {"from lightning import Trainer", "from torch.utils.data import DataLoader"}
-    tuned = ", ".join(["settings", *script.options(config.loader, "worker_init_fn")])
-    # DataLoader refuses any other size beside a batch sampler.
-    unsized = ' | {"batch_size": 1}' if config.loader.batch_sampler else ""
+    tuned = ", ".join(["settings", *script.loader_function("worker_init_fn")])
+    unsized = script.fixed_size() and f' | {{"batch_size": {script.fixed_size()}}}'
     options = [*script.loader_options(), f"**autotune.loader_kwargs({tuned}){unsized}"]
     script.assign("loader", "DataLoader", "dataset", *options)
     own = _given(max_epochs=config.epochs, gradient_clip_val=config.clip_norm)

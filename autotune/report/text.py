@@ -12,7 +12,7 @@ from autotune.study.outcome import Outcome
 # Control characters but tab and newline, direction overrides, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SLOW_PART = {
-    "data": "loading the data",
+    "data": "reading and preparing samples",
     "transfer": "copying batches to the device",
     "overhead": "the fixed cost of each step",
     "compute": "the model's arithmetic",

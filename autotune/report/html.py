@@ -1,0 +1,68 @@
+"""One self-contained page about a search."""
+
+from html import escape
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from autotune.records import Usage
+from autotune.report import plots, text
+from autotune.settings import describe
+from autotune.study.outcome import Outcome
+
+
+def page(outcome: Outcome, tuned_path: str) -> str:
+    """The report. It has no scripts, and needs no network."""
+    environment = Environment(
+        loader=PackageLoader("autotune.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    # Speed counts every process, and power only one process's GPU.
+    processes = outcome.facts.setup.world_size
+    before, after = outcome.facts.timing.usage, outcome.usage or Usage()
+    return environment.get_template("page.jinja").render(
+        outcome=outcome,
+        tuned_path=tuned_path,
+        text=text,
+        plots=plots,
+        describe=describe,
+        cores=plots.cores(before, after),
+        use_before=_use(before, outcome.facts.timing.samples_per_s / processes),
+        use_after=_use(after, outcome.tuned.measured.samples_per_s / processes),
+    )
+
+
+def notebook(outcome: Outcome, tuned_path: str) -> str:
+    """The page in a frame, which keeps its styles and the notebook's apart."""
+    return (
+        f'<iframe title="autotune report" sandbox srcdoc="{escape(page(outcome, tuned_path))}" '
+        'style="width: 100%; height: 720px; border: 0"></iframe>'
+    )
+
+
+def _printable(value: Any) -> Any:
+    return text.printable(value) if type(value) is str else value
+
+
+def _use(usage: Usage, samples_per_s: float) -> dict[str, str]:
+    def show(value: float | None, unit: str, size: float = 1) -> str:
+        return "unavailable" if value is None else f"{text.number(value / size)} {unit}"
+
+    def memory(size: int | None) -> str:
+        unit = ("GiB", 2**30) if (size or 0) >= 2**30 else ("MiB", 2**20)
+        return show(size, *unit)
+
+    cores, watts = usage.core_percent, usage.gpu_watts
+    joules = watts / samples_per_s if watts is not None and samples_per_s else None
+    return {
+        "Cores busy": show(sum(cores) if cores else None, f"of {len(cores)}", 100),
+        "Peak memory": memory(usage.memory_bytes or None),
+        "GPU busy": show(usage.gpu_percent, "%"),
+        "GPU memory": memory(usage.gpu_memory_bytes),
+        "GPU power": show(watts, "W"),
+        "GPU energy per sample": show(joules, "mJ", 1e-3),
+    }
