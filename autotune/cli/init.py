@@ -1,0 +1,171 @@
+"""`autotune init`: a commented config, from a script that is read and never run."""
+
+import ast
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from autotune import documents
+from autotune.errors import ConfigError
+
+Definition = ast.FunctionDef | ast.ClassDef
+
+# Words in a name, a base class or a return type.
+_MODEL = r"model|net(work)?\b|(?<!data)module\b"
+_DATASET = r"dataset|datamodule|data\b"
+_HELD_OUT = r"(\b|_)(val|valid|validation|eval|test)(\b|_|data|set)"
+_TRAINS = r".*\.backward|.*trainer\.(fit|train)|.*trainer\(.*\)\.(fit|train)"
+
+
+def draft(script: Path, target: Path) -> str:
+    """The text of a config for `script`, with references that work from `target`'s folder."""
+    tree = _parse(script)
+    found = {node.name: node for node in tree.body if isinstance(node, Definition)}
+    file = Path(os.path.relpath(script.resolve(), target.absolute().parent.resolve())).as_posix()
+    usable = [node for node in found.values() if not re.search(_HELD_OUT, node.name.lower())]
+    guesses = {
+        "model": _factory(usable, _MODEL),
+        "dataset": _factory(usable, _DATASET),
+        "step": _step(usable, found),
+    }
+    environment = Environment(
+        loader=PackageLoader("autotune.cli", "."),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.get_template("config.jinja").render(
+        file=_one_line(file),
+        target=_one_line(target.name),
+        signatures=[_one_line(_signature(node)) for node in found.values()],
+        lines={
+            key: documents.dumps({key: f"{file}:{node.name}"}).strip() if node else ""
+            for key, node in guesses.items()
+        },
+        trains_at=next((node.lineno for node in tree.body if _trains(node, found)), None),
+    )
+
+
+def write(script: Path, target: Path) -> None:
+    """Save the draft, unless `target` exists."""
+    text = draft(script, target)
+    try:
+        with target.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise ConfigError(
+            f"{target}: exists already, and is left as it is. Remove it, or choose another name."
+        ) from None
+    except OSError as error:
+        raise ConfigError(
+            f"{target}: cannot be written: {error.strerror}. "
+            "Choose a folder that exists and is writable."
+        ) from None
+
+
+def _parse(script: Path) -> ast.Module:
+    if script.suffix == ".ipynb":
+        raise ConfigError(f"{script}: is a notebook. Call `autotune.search` in it, with no config.")
+    try:
+        # The script's own warnings, such as for a stray backslash, are not ours to give.
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(script.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"{script}: cannot be read: {error.strerror}. Check the path.") from None
+    except (SyntaxError, ValueError, RecursionError) as error:
+        line = f"line {number}: " if (number := getattr(error, "lineno", None)) else ""
+        cause = getattr(error, "msg", error)
+        raise ConfigError(f"{script}: {line}{cause}. Give a script that Python can run.") from None
+
+
+def _one_line(text: str) -> str:
+    """A comment ends at a line break, and YAML refuses control characters."""
+    return text if text.isprintable() else ascii(text)[1:-1]
+
+
+def _arguments(node: Definition) -> ast.arguments:
+    """Those that a caller gives: for a class, its constructor's without `self`."""
+    if isinstance(node, ast.FunctionDef):
+        return node.args
+    methods = {item.name: item.args for item in node.body if isinstance(item, ast.FunctionDef)}
+    own = methods.get("__init__") or ast.arguments([], [], None, [], [], None, [])
+    positional = (own.posonlyargs + own.args)[1:]
+    return ast.arguments(
+        [], positional, own.vararg, own.kwonlyargs, own.kw_defaults, own.kwarg, own.defaults
+    )
+
+
+def _required(node: Definition) -> list[str]:
+    arguments = _arguments(node)
+    positional = arguments.posonlyargs + arguments.args
+    keywords = [a for a, default in zip(arguments.kwonlyargs, arguments.kw_defaults) if not default]
+    return [a.arg for a in positional[: len(positional) - len(arguments.defaults)] + keywords]
+
+
+def _makes(node: Definition) -> str:
+    """Its base classes, or its return type."""
+    kinds = node.bases if isinstance(node, ast.ClassDef) else [node.returns]
+    return ", ".join(ast.unparse(kind) for kind in kinds if kind)
+
+
+def _signature(node: Definition) -> str:
+    call, makes = f"{node.name}({ast.unparse(_arguments(node))})", _makes(node)
+    if isinstance(node, ast.ClassDef):
+        return f"class {call}" + (f", from {makes}" if makes else "")
+    return f"def {call}" + (f" -> {makes}" if makes else "")
+
+
+def _factory(nodes: list[Definition], words: str) -> Definition | None:
+    """The likeliest to build such a thing with no arguments: a function, then the last class."""
+
+    def score(node: Definition) -> float:
+        name, makes = node.name.lower(), _makes(node).lower()
+        if _required(node) or re.search(r"loader|loss|config|args|^download|^save", name):
+            return 0
+        named, typed = bool(re.search(words, name)), bool(re.search(words, makes))
+        if isinstance(node, ast.ClassDef):
+            return (1 + named / 2) * typed
+        # `train_model()` has the word too, but gives nothing back.
+        returns = any(isinstance(part, ast.Return) and part.value for part in ast.walk(node))
+        return 2 * (named + typed) * (returns and not _trains_within(node, {}))
+
+    return max(filter(score, reversed(nodes)), key=score, default=None)
+
+
+def _step(nodes: list[Definition], found: dict[str, Definition]) -> Definition | None:
+    """A function of (model, batch). One that calls `backward` itself is no step."""
+
+    def score(node: Definition) -> int:
+        names = _required(node)
+        if isinstance(node, ast.ClassDef) or len(names) != 2 or _trains_within(node, found):
+            return 0
+        if not re.search(r"model|net|module|^m$", names[0]) and "batch" not in names[1]:
+            return 0
+        return 2 * bool(re.search("step|loss", node.name)) + ("batch" in names[1])
+
+    return max(filter(score, nodes), key=score, default=None)
+
+
+def _trains(statement: ast.stmt, found: dict[str, Definition]) -> bool:
+    """Would this top-level statement train when the script is imported?"""
+    guarded = isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
+    return not (guarded or isinstance(statement, Definition)) and _trains_within(statement, found)
+
+
+def _trains_within(node: ast.AST, found: dict[str, Definition]) -> bool:
+    waiting, unread = [node], dict(found)
+    while waiting:
+        for called in _calls(waiting.pop()):
+            if re.fullmatch(_TRAINS, called, re.IGNORECASE):
+                return True
+            if isinstance(function := unread.pop(called, None), ast.FunctionDef):
+                waiting.append(function)
+    return False
+
+
+def _calls(node: ast.AST) -> Iterable[str]:
+    return (ast.unparse(part.func) for part in ast.walk(node) if isinstance(part, ast.Call))
