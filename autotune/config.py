@@ -31,6 +31,11 @@ def _seconds(value: Any) -> Any:
     return sum(float(n) * _SECONDS[unit[:1]] for n, unit in re.findall(part, value.lower()))
 
 
+def _share(value: Any) -> Any:
+    percent = re.fullmatch(r"(\d+(?:\.\d+)?)\s*%", str(value))
+    return float(percent[1]) / 100 if percent else value
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
@@ -102,7 +107,7 @@ class Config(_Strict):
     max_updates: Size | None = None
     validation: OptionalRef = None
     learning_check: bool = True
-    loss_tolerance: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    loss_tolerance: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_share)] = 0.05
     lr_scaling: Annotated[Literal["auto", "sqrt", "linear", "none"], Word] = "auto"
     loop: Annotated[Literal["autotune", "own", "lightning", "transformers"], Word] = "autotune"
     budget: Annotated[Positive, BeforeValidator(_seconds)] = 120.0
@@ -151,7 +156,9 @@ class Config(_Strict):
         unused = ["step", "loss", "scheduler"] + ["optimizer"] * (self.loop != "transformers")
         for name in unused + ["clip_norm"] * bool(self.update):
             if owner and getattr(self, name):
-                raise ValueError(f"`{name}` would not be used, since {owner} has its own. Remove it")
+                raise ValueError(
+                    f"`{name}` would not be used, since {owner} has its own. Remove it"
+                )
         return self
 
 

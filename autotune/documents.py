@@ -5,6 +5,7 @@ import io
 import os
 import uuid
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def read(path: Path) -> dict[str, Any]:
     try:
         _check_limits(data)
         document = YAML(typ="safe", pure=True).load(data)
-    except (YAMLError, ValueError, TypeError) as error:
+    except (YAMLError, ValueError, TypeError, KeyError) as error:
         raise ConfigError(f"{path}: {_syntax_problem(error)}") from None
     if not isinstance(document, dict):
         found = "is empty" if document is None else f"holds a {type(document).__name__}"
@@ -50,6 +51,9 @@ def _check_limits(data: bytes) -> None:
         elif isinstance(event, events.CollectionEndEvent):
             anchor, before = opened.pop()
             sizes[anchor] = total - before
+        elif isinstance(event, events.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 100  # a long text counts as several
+            total += sizes[event.anchor] - 1
         total += sizes.get(event.anchor, 1) if isinstance(event, events.AliasEvent) else 1
         if len(opened) > MAX_DEPTH:
             raise ConfigError(f"is nested beyond the limit of {MAX_DEPTH} levels. {advice}")
@@ -69,7 +73,7 @@ def _syntax_problem(error: Exception) -> str:
     if "duplicate key" in problem:
         return f"line {mark.line + 1}: {problem.split(' with value')[0]}. Keep one of the two."
     return (
-        f"line {mark.line + 1}: {problem}. Indent with spaces, put a space after each colon, "
+        f"line {mark.line + 1}: {problem}. Indent with spaces, put a plain space after each colon, "
         "and put a path with backslashes in single quotes."
     )
 
@@ -77,6 +81,7 @@ def _syntax_problem(error: Exception) -> str:
 def dumps(document: dict[str, Any]) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style = False
+    yaml.allow_unicode = False  # unescaped, some separators would be read back as spaces
     yaml.width = 1_000_000
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda _: True
@@ -86,10 +91,8 @@ def dumps(document: dict[str, Any]) -> str:
 
 def check_writable(path: Path) -> None:
     """Refuse now what could not be written after a long search."""
-    if path.is_dir():
-        raise ConfigError(f"{path}: is a folder. Give the name of a file.")
+    scratch = _scratch(_target(path))
     try:
-        scratch = _scratch(path.resolve())
         scratch.touch()
         scratch.unlink()
     except OSError as error:
@@ -98,7 +101,7 @@ def check_writable(path: Path) -> None:
 
 def write(path: Path, text: str) -> None:
     """Replace a file in one step, so that a reader finds the old one or the new one."""
-    target = path.resolve()
+    target = _target(path)
     scratch = _scratch(target)
     try:
         with scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
@@ -109,8 +112,14 @@ def write(path: Path, text: str) -> None:
     except OSError as error:
         raise _unwritable(path, error) from None
     finally:
-        if scratch.exists():
+        with suppress(OSError):
             scratch.unlink()
+
+
+def _target(path: Path) -> Path:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ConfigError(f"{path}: is a folder or a device. Give the name of a file.")
+    return Path(os.path.realpath(path))
 
 
 def _scratch(path: Path) -> Path:

@@ -31,7 +31,9 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
         names, _, group = rest.partition(":")
         if not names or controller in names.split(","):
             inside = Path(group.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / names / part for part in (inside, *inside.parents))
+            # Version 1 links each controller's name to its mount, whatever that is called.
+            mount = root / "sys/fs/cgroup" / (controller if names else "")
+            yield from (mount / part for part in (inside, *inside.parents))
 
 
 def _numbers(*words: str | None) -> list[int]:
