@@ -34,9 +34,10 @@ class Shard(DistributedSampler[int]):
         super().__init__(dataset, world_size(), rank(), shuffle=shuffle, seed=seed)
 
     def __iter__(self) -> Iterator[int]:
+        # Lazily, because a DataLoader with workers makes an iterator that it never uses.
         order = super().__iter__()
         self.epoch += 1
-        return order
+        yield from order
 
 
 class _Step(nn.Module):
@@ -53,7 +54,7 @@ class _Step(nn.Module):
 def parallel(
     model: nn.Module, step: Callable[[Any, Any], Any]
 ) -> tuple[DistributedDataParallel, Callable[[Any, Any], Any]]:
-    """The DDP wrapper, which is the user's own if they gave one, and a step that goes through it."""
+    """The DDP wrapper, the user's own if they gave one, and a step that goes through it."""
     if isinstance(model, DistributedDataParallel):
         return model, step
     if not _joined():

@@ -80,11 +80,11 @@ class Adapter:
             if self._fuse:
                 group.update(fused=True, foreach=None)
                 private.let_skip_overflows(optimizer)
+            # Fused SGD would keep uninitialised momentum if its first step overflowed.
+            zeros = group.get("fused") and group.get("momentum") and not group.get("dampening")
             for p in group["params"]:
-                if group.get("fused") and group.get("momentum") and not group.get("dampening"):
-                    # Fused SGD would keep uninitialised momentum if its first step overflowed.
-                    if optimizer.state[p].get("momentum_buffer") is None:
-                        optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
+                if zeros and optimizer.state[p].get("momentum_buffer") is None:
+                    optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
                 _lay_out(optimizer.state.get(p, {}), p, group)
 
     def _as_the_user_made_it(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:

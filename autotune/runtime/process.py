@@ -47,7 +47,9 @@ def usable(settings: Settings) -> Settings:
 def device_of(settings: Settings) -> torch.device:
     """Under torchrun, `cuda` is this process's own GPU."""
     if settings.on_cuda and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        return torch.device(
+            "cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+        )
     return torch.device(settings.device)
 
 
