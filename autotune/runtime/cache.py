@@ -19,13 +19,21 @@ Move = Callable[[Any], Any]
 
 
 class Unfit(Exception):
-    """Why this dataset must not be cached."""
+    """Why this dataset must not be cached. `read` has the counted batch that showed it, if any."""
+
+    def __init__(self, problem: str, *read: tuple[int, Any]) -> None:
+        super().__init__(problem)
+        self.read = read
+
+
+class Cleared(Exception):
+    """The cache was emptied in the middle of an epoch."""
 
 
 class Encoder:
     """The collate function of the workers that fill a cache. It reports on their reading too."""
 
-    def __init__(self, encode: Callable[[list[Any]], Any], init: Callable[[int], None] | None):
+    def __init__(self, encode: Callable[..., Any], init: Callable[[int], None] | None) -> None:
         self._encode, self._init = encode, init
 
     def start(self, worker: int) -> None:
@@ -38,7 +46,9 @@ class Encoder:
         return _encoded(self._encode, samples, self._watch)
 
 
-def _encoded(encode: Callable[..., Any], samples: list[Any], seen: watch.ReadWatch) -> Any:
+def _encoded(encode: Callable[..., Any], samples: Any, seen: watch.ReadWatch) -> Any:
+    if not isinstance(samples, list):
+        return None, "its `__getitems__` returns whole batches, not a list of samples"
     try:
         return encode(samples), seen.problem()
     except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
@@ -74,15 +84,23 @@ class Cache:
                 self._filled[:] = self._sized = True
         return bool(self._filled.all())
 
+    def has(self, order: Tensor) -> bool:
+        return bool(self._filled.all() or self._filled[order.numpy()].all())
+
     def recheck(self) -> bool:
         """Read a few cached rows again, for what no fingerprint shows. Are they the same?"""
+        if len(self._filled) != len(self.dataset):
+            self.clear()
         if self.borrowed or not self._sized:
             return True
         full = self._filled.all()
         known: Any = range(len(self._filled)) if full else np.flatnonzero(self._filled)
-        rows = [int(self._picker.choice(known)) for _ in range(_RECHECKED_ROWS if len(known) else 0)]
+        rows = [int(row) for row in self._picker.choices(known, k=min(_RECHECKED_ROWS, len(known)))]
         before = watch.global_generators()
-        same = all(self.store.holds([row], watch.read(self.dataset, [row])) for row in rows)
+        try:
+            same = all(self.store.holds([row], watch.read(self.dataset, [row])) for row in rows)
+        except Exception as error:  # it may need what only a worker sets up
+            raise Unfit(f"reading a row again in this process raised {error!r:.100}") from None
         if problem := watch.moved_generator(before):
             raise Unfit(problem)
         return same
@@ -107,9 +125,12 @@ class Cache:
                 yield asked[-1]
 
         for encoded, problem in (workers or self._read_here)(wanted(), store.encode):
+            rows = asked.popleft()
+            if problem and encoded is not None and len(rows) == len(waiting[0]):
+                # Reading these rows again would visit them twice, or skip their random draws.
+                raise Unfit(problem, (len(waiting.popleft()), store.decode(encoded)))
             if problem:
                 raise Unfit(problem)
-            rows = asked.popleft()
             if rows:
                 self._put(rows, encoded)
             order = torch.tensor(self._ints(waiting[0]))
@@ -117,6 +138,8 @@ class Cache:
             (batch,) = store.batches(order, len(order), move)
             waiting.popleft()
             yield len(order), batch
+            if store is not self.store:
+                raise Cleared
         self.miss_share = missed / max(served, 1)
 
     def _read_here(self, wanted: Iterable[list[int]], encode: Any) -> Iterator[Any]:
@@ -143,7 +166,7 @@ class Cache:
 
     def _put(self, rows: list[int], encoded: Any) -> None:
         if not self._sized and encoded is not None:
-            self._check_room(len(stores.pack(encoded)) / len(rows) * len(self._filled))
+            self._check_room(self.store.size(encoded) / len(rows) * len(self._filled))
         self._allocating(self.store.put, rows, encoded)
         self._filled[rows] = self._sized = True
 

@@ -18,7 +18,7 @@ from torch.utils.data import (
 
 from autotune.errors import warn
 from autotune.runtime import distributed, nest, stores, watch
-from autotune.runtime.cache import Cache, Encoder, Unfit
+from autotune.runtime.cache import Cache, Cleared, Encoder, Unfit
 from autotune.runtime.process import device_of, usable
 from autotune.runtime.workers import worker_options
 from autotune.settings import Settings
@@ -28,13 +28,16 @@ _PASSED_ON = ("timeout", "multiprocessing_context")
 
 
 def _counted(collate: Callable[[Any], Any], batched: bool, samples: Any) -> tuple[int, Any]:
-    return len(samples) if batched else 1, collate(samples)
+    count = len if isinstance(samples, list) else nest.length  # `__getitems__` may collate
+    return count(samples) if batched else 1, collate(samples)
 
 
 class Loader:
     """Iterate it once an epoch. `delivered` counts the samples that it has yielded."""
 
-    def __init__(self, dataset: Any, settings: Settings, train: bool, options: dict[str, Any]):
+    def __init__(
+        self, dataset: Any, settings: Settings, train: bool, options: dict[str, Any]
+    ) -> None:
         settings = usable(settings)
         settings = settings.replace(**{k: options.pop(k) for k in _OVERRIDES if k in options})
         self.dataset, self.device, self.delivered = dataset, device_of(settings), 0
@@ -78,7 +81,9 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         self._notice_changes()
         if self.cache:
-            return self._from_cache(self.cache)
+            # A DataLoader draws its workers' seed now, and the order with the first batch.
+            seed = torch.empty((), dtype=torch.int64).random_(generator=self._plain.generator)
+            return self._from_cache(self.cache, int(seed))
         if self._live is None:
             count = partial(_counted, self.collate_fn, self.batch_sampler is not None)
             options = self._options if self._settings.num_workers else self._without_workers()
@@ -103,13 +108,15 @@ class Loader:
         try:
             stale = not changed and self.cache is not None and not self.cache.recheck()
         except Unfit as problem:
-            return self._stop_caching(str(problem))
+            self._stop_caching(str(problem))
+            return self._notice_changes()
         if changed or stale:
             self._changes += 1
             borrowed = self.cache and self.cache.borrowed
             self.invalidate()
             if self.cache and not borrowed and self._changes > 1:
                 self._stop_caching("it keeps changing between epochs, or is random")
+                return self._notice_changes()
         elif self.cache and not self.cache.borrowed:
             known, state = state, self._fingerprint()
             self._avoid_sharing(known, state)
@@ -139,24 +146,31 @@ class Loader:
             value = nest.mapped(lambda t: t.pin_memory() if t.is_cpu else t, value)
         return nest.to_device(value, self.device, pin)
 
-    def _from_cache(self, cache: Cache) -> Iterator[Any]:
-        # A DataLoader draws its workers' seed before the sampler draws the order.
-        seed = int(torch.empty((), dtype=torch.int64).random_(generator=self._plain.generator))
-        waiting: deque[list[Any]] = deque()
-        assert self.batch_sampler is not None
+    def _from_cache(self, cache: Cache, seed: int) -> Iterator[Any]:
         try:
-            order = self._whole_order() if cache.complete else None
+            # A sampler over some of the rows never completes the cache.
+            order = self._whole_order() if cache.complete or not cache.miss_share else None
         except Unfit as problem:
             self._stop_caching(str(problem))
             order = None
-        if order is not None:
-            size, left = self.batch_size or 1, len(order)
+        if order is None:
+            assert self.batch_sampler is not None
+            yield from self._filling(cache, seed, iter(self.batch_sampler))
+            return
+        size, left = self.batch_size or 1, len(order)
+        if cache.has(order):
             for batch in cache.batches(order, size, self._move):
                 self.delivered += size if left > size else left
                 left -= size
                 yield batch
-            return
-        batches = iter(self.batch_sampler)
+        else:
+            yield from self._filling(cache, seed, map(Tensor.tolist, order.split(size)))
+        if self._shuffles_itself and self._plain.generator:
+            # RandomSampler draws one more order as it runs out.
+            torch.randperm(len(self.dataset), generator=self._plain.generator)
+
+    def _filling(self, cache: Cache, seed: int, batches: Iterator[Any]) -> Iterator[Any]:
+        waiting: deque[list[Any]] = deque()
         while self.cache:
             parallel = self._settings.num_workers and cache.miss_share > 0.1 and not cache.complete
             workers = partial(self._fill_with_workers, seed) if parallel else None
@@ -169,15 +183,23 @@ class Loader:
                     yield batch
             except stores.Mismatch:
                 cache.clear(packed=True)
+            except Cleared:
+                self._state = self._fingerprint()
             except Unfit as problem:
                 self._stop_caching(str(problem))
+                yield from self._delivering(problem.read)
             else:
-                if self._state and not workers:
+                # A first read may set attributes. Without a read, any change is the script's.
+                if self._state and not workers and cache.miss_share:
                     known, self._state = self._state, self._fingerprint()
                     self._avoid_sharing(known, self._state)
                 return
         count = partial(_counted, self.collate_fn, True)
         yield from self._delivering(self._reader(seed, chain(waiting, batches), count, self._init))
+
+    @property
+    def _shuffles_itself(self) -> bool:
+        return type(self.sampler) is RandomSampler and self._options.get("sampler") is None
 
     def _whole_order(self) -> Tensor | None:
         """The epoch's rows, for the samplers that can give them all at once."""
@@ -187,15 +209,13 @@ class Loader:
         rows = len(self.dataset)
         if type(sampler) is SequentialSampler and len(sampler) == rows:
             order = torch.arange(rows)
-        elif type(sampler) is RandomSampler and self._options.get("sampler") is None:
+        elif self._shuffles_itself:
             generator = sampler.generator or torch.Generator().manual_seed(
                 int(torch.empty((), dtype=torch.int64).random_())
             )
             order = torch.randperm(rows, generator=generator)
-            if sampler.generator:
-                torch.randperm(rows, generator=generator)  # RandomSampler draws one more
         elif type(sampler).__module__.startswith(("torch.utils.data", distributed.__name__)):
-            order = torch.tensor(list(sampler), dtype=torch.int64)
+            order = torch.arange(rows)[torch.tensor(list(sampler), dtype=torch.int64)]
         else:
             return None
         return order[: len(order) - len(order) % self.batch_size] if self.drop_last else order

@@ -38,7 +38,10 @@ class Shell(Fixed):
         if self.value is None:
             return items
         if isinstance(self.value, Mapping) and not isinstance(self.value, MutableMapping):
-            return self.key[0](items)
+            try:
+                return self.key[0](items)
+            except TypeError:  # a dict then, as from PyTorch's own collation and pinning
+                return items
         made = copy.copy(self.value)
         for name, child in items.items():
             if isinstance(made, MutableMapping):

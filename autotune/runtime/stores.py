@@ -57,6 +57,12 @@ class Packed:
     def __init__(self, rows: int, collate: Callable[[list[Any]], Any]) -> None:
         self._samples, self._collate = [b""] * rows, collate
 
+    def decode(self, packed: list[bytes]) -> Any:
+        return self._collate(list(map(pickle.loads, packed)))
+
+    def size(self, packed: list[bytes]) -> int:
+        return sum(map(len, packed))
+
     def put(self, rows: list[int], packed: list[bytes]) -> None:
         for row, sample in zip(rows, packed):
             self._samples[row] = sample
@@ -66,7 +72,7 @@ class Packed:
 
     def batches(self, order: Tensor, size: int, move: Callable[[Any], Any]) -> Iterator[Any]:
         for rows in order.split(size):
-            yield move(self._collate([pickle.loads(self._samples[row]) for row in rows.tolist()]))
+            yield move(self.decode([self._samples[row] for row in rows.tolist()]))
 
 
 def _is_column(value: Any) -> bool:
@@ -91,6 +97,12 @@ class Columns:
         self._rows, self._device = rows, device
         self._columns: list[Any] = []
         self._layout: Any = None
+
+    def decode(self, batch: Any) -> Any:
+        return batch
+
+    def size(self, batch: Any) -> int:
+        return len(pack(self._describe(batch)[1]))
 
     def adopt(self, tensors: list[Tensor]) -> None:
         self._columns = [t if self._device is None else t.to(self._device) for t in tensors]
@@ -124,7 +136,8 @@ class Columns:
 
     def holds(self, rows: list[int], samples: list[Any]) -> bool:
         (kept,) = self.batches(torch.tensor(rows), len(rows), lambda part: part.cpu())
-        return pack(kept) == pack(nest.mapped(Tensor.cpu, collate_or_none(samples)))
+        layout, parts = self._describe(nest.mapped(Tensor.cpu, collate_or_none(samples)))
+        return layout == self._layout and pack(parts) == pack(self._describe(kept)[1])
 
     def batches(self, order: Tensor, size: int, move: Callable[[Any], Any]) -> Iterator[Any]:
         """Gathers many small batches at once. Each is a copy, which the script may change."""
