@@ -63,11 +63,13 @@ class Setup:
     implied: dict[str, Any] = field(default_factory=dict)  # settings read from the user's objects
     assumed: tuple[str, ...] = ()
     rows: int | None = None
+    epoch_samples: int | None = None  # over all processes
     stream: bool = False
     shuffles: bool = True
     drops_last: bool = False
     own_batches: bool = False  # a batch sampler, or the dataset, decides the batches
     own_optimizer: bool = False  # the model configures it
+    own_update: bool = False  # the user's code steps the optimizers, so there is no one loss
     accelerator: str | None = None
     gpu_uuid: str | None = None
     gpu_capability: tuple[int, int] = (0, 0)
@@ -75,6 +77,7 @@ class Setup:
     cpu_precisions: tuple[str, ...] = ()  # the autocast types that the CPU runs natively
     threads: int = 1
     forks: bool = True
+    cannot_spawn: str = ""  # why the user's script could start no workers
     world_size: int = 1
 
 
@@ -87,12 +90,21 @@ class DataFacts:
     largest_bytes: int = 0
     file_bytes: int = 0  # read from files, for each sample
     ragged: bool = False
+    largest_row: Any = None
     random: bool = False
+    may_draw: bool = False  # from a generator of its own
     no_cache: str = ""
     no_workers: str = ""
     most_workers: int = 0  # what is safe in spite of `no_workers`
     worker_cores: int | None = None  # that two workers have between them
     hot_lines: tuple[tuple[str, float], ...] = ()  # with their share of the time
+
+
+@dataclass(frozen=True)
+class WorkerFacts:
+    problem: str = ""
+    most: int = 0
+    cores: int | None = None
 
 
 @dataclass(frozen=True)
@@ -102,8 +114,6 @@ class StepFacts:
     accepts_one: bool = True
     no_fusing: str = ""
     no_recording: str = ""
-    no_tracing: str = ""
-    no_compiler: str = ""
     waits: tuple[str, ...] = ()
 
 
@@ -141,6 +151,7 @@ class Facts:
     baseline: Settings
     timing: Timing
     split: Split
+    loop: str = "autotune"
 
 
 @dataclass(frozen=True)

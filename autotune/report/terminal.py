@@ -13,6 +13,7 @@ from rich.text import Text
 
 from autotune.records import Diagnosis, Event
 from autotune.report import text
+from autotune.study.examine import Verification
 from autotune.study.outcome import Outcome
 
 
@@ -53,8 +54,8 @@ class _Screen:
 class Progress:
     """Call it with each event: a live bar on a terminal, and plain lines anywhere else."""
 
-    def __init__(self, budget_s: float) -> None:
-        self._screen = _Screen(sys.stderr)
+    def __init__(self, budget_s: float, quiet: bool = False) -> None:
+        self._screen = _Screen(None if quiet else sys.stderr)
         self._budget_s, self._began = budget_s, time.monotonic()
         self._stage, self._trials, self._best = "Starting", 0, 0.0
         self._live: Live | None = None
@@ -151,3 +152,21 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     screen.say(text.PARTS_OVERLAP, "dim")
     if diagnosis.findings:
         screen.section("Findings", diagnosis.findings)
+
+
+def show_verification(verification: Verification, tuned_path: str) -> None:
+    screen, measured = _Screen(sys.stdout), verification.measured
+    if verification.holds:
+        screen.say(f"{tuned_path} still holds.", "bold green")
+    else:
+        screen.say(f"{tuned_path} no longer holds. Search again.", "bold red")
+    if measured:
+        low, high = map(text.times, measured.speedup_interval)
+        screen.say(
+            f"Now {text.times(measured.speedup)} the baseline's speed ({low} to {high}), at "
+            f"{text.number(measured.samples_per_s)} samples/s. "
+            f"The file says {text.times(verification.promised.speedup)}."
+        )
+    for title, items in (("Problems", verification.problems), ("Notes", verification.notes)):
+        if items:
+            screen.section(title, items)

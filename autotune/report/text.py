@@ -1,16 +1,14 @@
 """What the terminal and the page both say, as plain functions of an Outcome."""
 
 import math
-import re
 from typing import NamedTuple
 
 from autotune.records import Diagnosis, Split
 from autotune.report.paste import paste_lines as paste_lines
+from autotune.report.safe import printable as printable
 from autotune.settings import spell
 from autotune.study.outcome import Outcome
 
-# Control characters but tab and newline, direction overrides, and lone surrogates.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SLOW_PART = {
     "data": "reading and preparing samples",
     "transfer": "copying batches to the device",
@@ -26,11 +24,6 @@ class Change(NamedTuple):
     before: str
     after: str
     share: float | None  # the tuned speed over the speed with this one put back
-
-
-def printable(text: str) -> str:
-    """Users' text, with whatever a terminal would obey spelled out."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def number(value: float) -> str:

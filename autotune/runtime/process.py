@@ -84,13 +84,15 @@ def autocast(settings: Settings) -> AbstractContextManager[Any]:
 def restored() -> Iterator[None]:
     """Undo `apply` afterwards, but for the allocator."""
     threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
-    tf32 = torch.backends.cuda.matmul.allow_tf32
+    tf32, precision = torch.backends.cuda.matmul.allow_tf32, torch.backends.fp32_precision  # type: ignore[attr-defined]
     try:
         with warnings.catch_warnings():
             yield
     finally:
         torch.set_num_threads(threads)
         torch.backends.cudnn.benchmark = benchmark
+        # Transformers sets this one, and the next getter raises until it is put back.
+        torch.backends.fp32_precision = precision  # type: ignore[attr-defined]
         if torch.backends.cuda.matmul.allow_tf32 != tf32:
             torch.backends.cuda.matmul.allow_tf32 = tf32
 

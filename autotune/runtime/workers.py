@@ -1,10 +1,10 @@
 """The DataLoader arguments that the settings stand for."""
 
 import multiprocessing
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from os import getpid
 from typing import Any
 
 import threadpoolctl
@@ -15,7 +15,7 @@ from autotune.machine import affinity, allocator
 from autotune.runtime.process import usable
 from autotune.settings import Settings
 
-_IMPORTED_IN = getpid()
+_IMPORTED_IN = os.getpid()
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class WorkerInit:
             threadpoolctl.threadpool_limits(threads, user_api="blas")
             if "cv2" in sys.modules:
                 sys.modules["cv2"].setNumThreads(threads)
-            if getpid() == _IMPORTED_IN:  # a forked worker hangs with more than one torch thread
+            if os.getpid() == _IMPORTED_IN:  # a forked worker hangs with more than one torch thread
                 torch.set_num_threads(threads)
         if self.then:
             self.then(worker)
@@ -66,4 +66,7 @@ def loader_kwargs(
             f"A plain DataLoader cannot carry `cache: {settings.cache}`, so it reads every sample "
             "in every epoch. Use `autotune.make_loader`, or search with `cache: none`."
         )
+    seeding = sys.modules.get("lightning.fabric.utilities.seed")
+    if worker_init_fn is None and seeding and os.environ.get("PL_SEED_WORKERS") == "1":
+        worker_init_fn = seeding.pl_worker_init_function  # Lightning adds it only if there is none
     return {"batch_size": settings.batch_size, **worker_options(usable(settings), worker_init_fn)}

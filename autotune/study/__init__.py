@@ -1,1 +1,1 @@
-"""The parent's side of a search: what to try, what to trust, and who won."""
+"""The parent's side of a search: what to try, when to stop, and who won."""

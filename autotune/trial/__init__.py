@@ -1,1 +1,1 @@
-"""Runs the user's code in a child process, and brings back plain data."""
+"""The trial process and what runs in it. Only this package imports the user's code."""

@@ -1,0 +1,243 @@
+"""`search`, `diagnose`, `verify` and `load_or_search`."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import optuna
+
+from autotune import config, documents, tuned
+from autotune.config import Job
+from autotune.errors import ConfigError, WorkloadError, warn
+from autotune.machine import resources
+from autotune.records import Diagnosis, Event, Trial
+from autotune.report import text
+from autotune.report.terminal import Progress
+from autotune.settings import Settings
+from autotune.study import examine, inspection
+from autotune.study.bench import Bench
+from autotune.study.examine import Verification
+from autotune.study.outcome import Outcome
+from autotune.study.search import Search, fingerprint
+from autotune.trial.runner import INSIDE, LocalRunner
+
+T = TypeVar("T")
+Source = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """What a search found. It also has the tuned file's fields, such as `settings` and `notes`."""
+
+    outcome: Outcome
+    study: optuna.Study
+    path: str = "tuned.yaml"
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in tuned.Tuned.model_fields:
+            raise AttributeError(f"'Result' object has no attribute {name!r}")
+        return getattr(self.outcome.tuned, name)
+
+    @property
+    def settings(self) -> Settings:
+        return self.outcome.tuned.settings
+
+    @property
+    def speedup(self) -> float:
+        return self.outcome.tuned.measured.speedup
+
+    @property
+    def trials(self) -> list[Trial]:
+        return self.outcome.trials
+
+    def save(self, path: Source = "tuned.yaml") -> None:
+        self.outcome.tuned.save(Path(path))
+
+    def report(self, path: Source) -> None:
+        """Write the HTML report."""
+        from autotune.report import html
+
+        documents.write(Path(path), html.page(self.outcome, self.path))
+
+    def as_dict(self) -> dict[str, Any]:
+        trials = [
+            {
+                "settings": trial.settings.model_dump(mode="json"),
+                "samples_per_s": trial.samples_per_s,
+                "finished_at": trial.finished_at.isoformat(),
+                "reason": trial.reason,
+                "status": trial.status,
+            }
+            for trial in self.trials
+        ]
+        return {**self.outcome.tuned.as_dict(), "trials": trials}
+
+    def __repr__(self) -> str:
+        changes = ", ".join(f"{row.name}: {row.after}" for row in text.changes(self.outcome))
+        return f"<autotune.Result {text.headline(self.outcome)}{changes and '; '}{changes}>"
+
+    def _repr_html_(self) -> str:
+        from autotune.report import html
+
+        return html.notebook(self.outcome, self.path)
+
+
+class Interrupted(KeyboardInterrupt):
+    """`result` is the best that had passed its checks, if any had."""
+
+    def __init__(self, result: Result | None, message: str) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+def is_first_rank() -> bool:
+    return int(os.environ.get("RANK", 0)) == 0 or int(os.environ.get("WORLD_SIZE", 1)) == 1
+
+
+def _job(source: Source | Job | None, keys: dict[str, Any]) -> Job:
+    if os.environ.get(INSIDE):
+        raise ConfigError(
+            "A file of the job starts a search when it is imported. "
+            'Move that under `if __name__ == "__main__":`.'
+        )
+    for name in ("loader", "dataset"):
+        if hasattr(keys.get(name), "batch_sampler") and hasattr(keys[name], "num_workers"):
+            from autotune.trial.loading import Loading
+
+            keys["dataset"] = Loading.of(keys.pop(name))
+    return (
+        source if isinstance(source, Job) else config.load(Path(source) if source else None, **keys)
+    )
+
+
+def _on_a_bench(job: Job, progress: bool, began: float | None, work: Callable[[Bench], T]) -> T:
+    """Under torchrun, rank 0 does the work with every rank's child, and all get its result."""
+    began, local = began or time.monotonic(), LocalRunner(job)
+    try:
+        with Progress(job.config.budget, quiet=not (progress and is_first_rank())) as shown:
+            emit: Callable[[Event], None] = shown
+            if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+                return work(Bench(job, local, emit, began))
+            from autotune.trial.ranks import Ranks
+
+            ranks, result = Ranks(local), None
+            if ranks.rank:
+                result = ranks.follow()
+            else:
+                try:
+                    result = work(Bench(job, ranks, emit, began))
+                except (ConfigError, WorkloadError) as error:
+                    result = error
+                ranks.finish(result)
+            if isinstance(result, Exception):
+                raise result
+            return result
+    finally:
+        local.close()
+
+
+def _keeps(path: Path) -> bool:
+    """Whether the file there is one that an unconfirmed result must not replace."""
+    try:
+        return path.exists() and tuned.read(path).measured.confirmed
+    except ConfigError:
+        return True
+
+
+def _search(bench: Bench, output: Source | None, resume: bool) -> Result:
+    path, name = Path(output) if output else None, str(output or "tuned.yaml")
+    search = Search(bench, resources.inspect())
+    try:
+        outcome = search.run(Path(f"{path}.journal") if path else None, resume)
+    except KeyboardInterrupt:
+        partial = search.so_far()
+        result = Result(partial, search.trials.journal.detached(), name) if partial else None
+        message = "Interrupted." if result else "Interrupted before any result."
+        if result and path and _keeps(path):
+            message += f" {path} holds an earlier result, and was left as it is."
+        elif result and path:
+            result.save(path)
+            message += f" The best result so far is in {path}, marked as unconfirmed."
+        raise Interrupted(result, message) from None
+    if path:
+        outcome.tuned.save(path)
+    return Result(outcome, search.trials.journal.detached(), name)
+
+
+def search(
+    config: Source | Job | None = None,
+    /,
+    *,
+    output: Source | None = None,
+    resume: bool = False,
+    progress: bool = True,
+    began: float | None = None,
+    **keys: Any,
+) -> Result:
+    """Find the fastest safe settings for a job: a config file, its keys as arguments, or both.
+
+    With `output`, the tuned file is written there and the trials beside it, for `resume`.
+    `began` is the `time.monotonic()` from which the budget counts, if not from now.
+    """
+    job = _job(config, keys)
+    if resume and not output:
+        raise ConfigError(
+            "`resume` continues the search that was saved beside `output`. Give both."
+        )
+    if output and is_first_rank():
+        documents.check_writable(Path(output))
+    result = _on_a_bench(job, progress, began, lambda bench: _search(bench, output, resume))
+    if result.outcome.tuned.checks.learning == "skipped" and not progress:
+        warn(f"The batch size is now {result.settings.batch_size}, and the learning check is off.")
+    return result
+
+
+def diagnose(
+    config: Source | Job | None = None, /, *, progress: bool = True, **keys: Any
+) -> Diagnosis:
+    """Where the baseline's time goes, and what to do about it. It takes what `search` takes."""
+    job = _job(config, keys)
+    job = job.model_copy(update={"config": job.config.model_copy(update={"budget": 15.0})})
+    return _on_a_bench(job, progress, None, lambda b: examine.diagnose(b, resources.inspect()))
+
+
+def verify(
+    config: Source | Job | None = None,
+    tuned_file: Source = "tuned.yaml",
+    *,
+    progress: bool = True,
+    **keys: Any,
+) -> Verification:
+    """Time and check a tuned file's settings again. The result is true if they still hold."""
+    job, promise = _job(config, keys), tuned.read(Path(tuned_file))
+    return _on_a_bench(
+        job, progress, None, lambda b: examine.verify(b, resources.inspect(), promise)
+    )
+
+
+def load_or_search(
+    path: Source, config: Source | None = None, /, *, progress: bool = True, **keys: Any
+) -> Settings:
+    """The settings in `path` if confirmed for this job and machine, else a new search's."""
+    job, file = _job(config, keys), Path(path)
+    saved = tuned.read(file) if is_first_rank() and file.exists() else None
+
+    def work(bench: Bench) -> Settings:
+        if saved:
+            causes = tuned.machine_changes(saved) + ["it is unconfirmed"] * (
+                not saved.measured.confirmed
+            )
+            if not causes:
+                setup = inspection.find_setup(bench)
+                now = fingerprint(bench, setup)
+                causes = [f"the {k} changed" for k, v in now.items() if saved.workload.get(k) != v]
+            if not causes:
+                return saved.settings
+            bench.emit(Event("note", f"Searching again for {file}: {'; '.join(causes)}."))
+        documents.check_writable(file)
+        return _search(bench, file, False).settings
+
+    return _on_a_bench(job, progress, None, work)

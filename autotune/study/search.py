@@ -1,0 +1,233 @@
+"""A whole search: its stages in order, and the tuned file that they add up to."""
+
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from autotune.machine import resources
+from autotune.records import Diagnosis, Machine, Setup, Split, Trial
+from autotune.settings import WORKERS, Settings, spell
+from autotune.study import diagnosis, inspection
+from autotune.study.batches import LEAST_GAIN, Batches
+from autotune.study.bench import Bench, budget_of
+from autotune.study.checks import Checks, needs_numerics
+from autotune.study.climb import Climb
+from autotune.study.confirm import FEWEST_ROUNDS, Confirmation
+from autotune.study.journal import Journal, config_digest
+from autotune.study.outcome import Outcome
+from autotune.study.space import Space
+from autotune.study.trials import Trials, key
+from autotune.trial import probes
+from autotune.tuned import Checks as Passed
+from autotune.tuned import Choice, Tuned
+
+
+class Search:
+    def __init__(self, bench: Bench, machine: Machine) -> None:
+        self._bench, self._machine = bench, machine
+        self._climb: Climb | None = None
+        self._batches: Batches | None = None
+
+    def run(self, path: Path | None = None, resume: bool = False) -> Outcome:
+        """`path` is where the trials are saved."""
+        bench = self._bench
+        self._prepare(path, resume)
+        trials, space, checks = self.trials, self.trials.space, self._checks
+        self._home = self._find_home()
+        changes_batch = bool(space.other_batches(self._home))
+        learns = changes_batch and bench.config.learning_check and space.job_samples
+        # The shares of the budget at which each stage must be over.
+        sweeps, same_batch = (
+            (0.35, 0.5) if learns else (0.5, 0.65) if changes_batch else (0.65, 0.8)
+        )
+        climb = self._climb = Climb(trials, checks, self._home, sweeps)
+        self._reserve()
+        bench.stage("Trying settings")
+        climb.guess()
+        self._reserve()
+        climb.sweep()
+        climb.choose_filling_workers()
+        climb.share, plain = same_batch, climb.best
+        climb.compile(0.82)
+        bench.stage("Trying settings")
+        climb.share = max(sweeps, same_batch - 0.08)
+        if climb.best is not plain:
+            climb.sweep(("num_threads", "autocast", "cuda_graph", "device"))
+        climb.explore()
+        bench.stage("Putting back what does not pay")
+        climb.share = min(0.88, max(same_batch, bench.elapsed_s / bench.budget_s + 0.06))
+        climb.put_back(self._home)
+        if changes_batch or space.must_change:
+            bench.stage("Trying other batch sizes")
+            self._batches = Batches(trials, checks, climb.best, 0.86)
+            self._batches.choose()
+        bench.stage("Confirming beside the baseline")
+        last_s = 3 * trials.cost_s(climb.best)  # for the last diagnosis
+        return self._conclude(
+            Confirmation(trials, self._finalists(), bench.budget_s - last_s), True
+        )
+
+    def so_far(self) -> Outcome | None:
+        """After an interruption: the best that has passed its checks. It runs nothing."""
+        if self._climb is None or (self.trials.space.must_change and not self._changed()):
+            return None
+        self._bench.note("The search was interrupted. Continue it with --resume.")
+        return self._conclude(Confirmation(self.trials, None, 0), False)
+
+    def _prepare(self, path: Path | None, resume: bool) -> None:
+        bench = self._bench
+        setup, baseline = inspection.describe(bench)
+        saved = Journal.resume(path, bench.config, setup) if path and resume else None
+        if resume and not saved:
+            bench.note("There was no saved search to resume, so this one starts anew.", True)
+        first: list[Trial] = []
+        if saved:
+            journal, facts = saved
+        else:
+            facts, first = inspection.inspect(bench, self._machine, setup, baseline)
+        space = Space(bench, facts)
+        self.trials = Trials(
+            bench, space, journal if saved else Journal.begin(path, bench.config, facts)
+        )
+        if saved and key(facts.baseline) not in self.trials.known:
+            first = [Trial(facts.baseline, "ok", inspection.now(), timing=facts.timing)]
+        elif saved:
+            bench.note(f"Resumed after {len(self.trials.history)} saved trials.", True)
+        for trial in first:
+            self.trials.record(trial)
+        self._checks = Checks(self.trials)
+
+    def _try(self, settings: Settings) -> Trial:
+        trials = self.trials
+        if key(settings) in trials.known:
+            return self._checks.checked(trials.known[key(settings)].trial)
+        timeout_s = self._bench.patience_s * (
+            settings.compile != "none" or settings.autocast != "none"
+        )
+        trials.record(trial := self._checks.checked(trials.first(settings, 0, timeout_s)))
+        return trial
+
+    def _find_home(self) -> Settings:
+        """What the search falls back to: the baseline, with the pins."""
+        space, baseline = self.trials.space, self.trials.space.baseline
+        trial = None
+        for settings in islice(space.homes(), 8):
+            if (trial := self._try(settings)).status == "ok":
+                return settings
+        if trial is None:
+            names = ", ".join(f"search.{name}" for name in space.limits)
+            raise self._bench.config_error(f"{names}: cannot run together. Remove one of them.")
+        pins = {k: v for k, v in trial.settings.changes_from(baseline).items() if k in space.limits}
+        for name, value in pins.items() if len(pins) > 1 else ():
+            alone = space.fit(baseline, **{name: value})
+            if alone and (single := self._try(alone)).status != "ok":
+                trial, pins = single, {name: value}
+                break
+        named = " and ".join(f"search.{name}: {spell(value)}" for name, value in pins.items())
+        raise self._bench.config_error(
+            f"{named} cannot be used: {trial.reason.rstrip('.')}. Remove the pin, or the cause."
+        )
+
+    def _reserve(self) -> None:
+        assert self._climb
+        round_s = sum(map(self.trials.cost_s, (self.trials.space.baseline, self._climb.best)))
+        self._bench.reserve_s = (FEWEST_ROUNDS + 1) * round_s
+
+    def _changed(self) -> Settings | None:
+        return self._batches.best if self._batches else None
+
+    def _finalists(self) -> list[Settings]:
+        assert self._climb
+        return [
+            settings for settings in (self._home, self._climb.best, self._changed()) if settings
+        ]
+
+    def _conclude(self, confirmation: Confirmation, finished: bool) -> Outcome:
+        assert self._climb
+        bench, trials, climb = self._bench, self.trials, self._climb
+        facts, changed = trials.space.facts, self._changed()
+        same = climb.best if confirmation.beats(climb.best, self._home) else self._home
+        if key(climb.best) != key(same):
+            bench.note(f"Not clearly faster when timed again: {trials.space.label(climb.best)}.")
+        best = same
+        if changed and (trials.space.must_change or confirmation.beats(changed, same, LEAST_GAIN)):
+            best = changed
+        if not trials.works(best):
+            reason = trials.known[key(best)].trial.reason
+            raise bench.config_error(
+                f"search: {trials.space.label(best)} cannot be used: {reason}."
+            )
+        if finished and not confirmation.confirmed:
+            needed = budget_of(2 * bench.elapsed_s + 8 * bench.reserve_s)
+            bench.note(
+                f"The budget was too small to confirm the result. A budget of {needed} would do."
+            )
+        elif finished and climb.untried_s > 0.1 * bench.budget_s:
+            needed = budget_of(bench.budget_s + 2 * climb.untried_s)
+            bench.note(
+                f"Some settings were not tried, for lack of time. A budget of {needed} would do."
+            )
+        shares = dict(climb.worth)
+        if best is changed:
+            shares["batch_size"] = confirmation.ratio(best, same).value
+            if not bench.config.learning_check:
+                bench.note(
+                    f"The learning check is off: nothing shows that batch {best.batch_size}, with "
+                    "its scaled rate, learns as well as yours.",
+                    True,
+                )
+        measured = confirmation.measured(best)
+        after = self._diagnose(best, measured.samples_per_s) if finished else None
+        other = Choice(settings=same, measured=confirmation.measured(same))
+        tuned = Tuned(
+            settings=best,
+            measured=measured,
+            checks=self._passed(best),
+            same_batch=other if best.batch_scale != 1 else None,
+            machine=resources.identity(),
+            workload=fingerprint(bench, facts.setup),
+            notes=bench.notes,
+        )
+        timing = trials.known[key(best)].trial.timing
+        return Outcome(
+            tuned=tuned,
+            config=bench.config,
+            facts=facts,
+            trials=trials.history,
+            search_s=bench.elapsed_s,
+            before=diagnosis.diagnose(facts, facts.baseline, facts.split),
+            after=after,
+            usage=timing.usage if timing else None,
+            shares=shares,
+            curves=self._batches.curves if self._batches else [],
+        )
+
+    def _passed(self, best: Settings) -> Passed:
+        baseline, loading = self.trials.space.baseline, (*WORKERS, "cache", "batch_size")
+        traded = best.batch_scale == 1 and best.accumulate != baseline.accumulate
+        checked = self._bench.config.learning_check
+        return Passed(
+            data="passed" if best.only(loading) != baseline.only(loading) else "not_needed",
+            numerics="passed" if traded or needs_numerics(baseline, best) else "not_needed",
+            learning="not_needed" if best.batch_scale == 1 else "passed" if checked else "skipped",
+        )
+
+    def _diagnose(self, best: Settings, rate: float) -> Diagnosis | None:
+        bench, trials, facts = self._bench, self.trials, self.trials.space.facts
+        if best == facts.baseline:
+            total_s = best.batch_size * facts.setup.world_size / rate
+            return diagnosis.diagnose(facts, best, replace(facts.split, total_s=total_s))
+        if bench.elapsed_s + 2 * trials.cost_s(best) > 1.1 * bench.budget_s:
+            return None
+        probe = probes.SplitTime(best, bench.window_s * 0.7, rate, trials.cache_rows)
+        split = bench.runner.run(probe, trials.timeout_s(best, 3 * trials.cost_s(best)))
+        return diagnosis.diagnose(facts, best, split) if isinstance(split, Split) else None
+
+
+def fingerprint(bench: Bench, setup: Setup) -> dict[str, object]:
+    """What a tuned file keeps of the workload."""
+    implied = setup.implied
+    read = ", ".join(
+        f"{name}: {spell(implied[name])}" for name in ("batch_size", "lr") if name in implied
+    )
+    return {**setup.identity, "config": f"{config_digest(bench.config)} {read}".strip()}

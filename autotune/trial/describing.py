@@ -1,0 +1,189 @@
+"""What the job is, what it implies about its baseline, and what its step allows."""
+
+import hashlib
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from autotune.errors import ConfigError
+from autotune.records import Setup, StepFacts
+from autotune.runtime import distributed, nest, optimizers, private, process, source
+from autotune.runtime.backward import Backward
+from autotune.runtime.scout import Scout
+from autotune.settings import Settings
+from autotune.trial import loops, references
+from autotune.trial.loops import Repeated, Run
+from autotune.trial.probes import Describe, InspectStep
+from autotune.trial.workload import Workload, first_rate, seed
+
+_FLAGS = ("lr", "fused", "foreach", "capturable")
+
+
+def gpu_uuid(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(re.sub(r"0x[0-9a-fA-F]+", "", repr(parts)).encode()).hexdigest()[:12]
+
+
+def _sources(workload: Workload) -> str:
+    files = {vars(m).get("__file__") for m in list(sys.modules.values()) if hasattr(m, "__dict__")}
+    ours = str(Path(__file__).parents[1])
+    paths = [Path(f) for f in (*files, workload.parcel.script) if isinstance(f, str)]
+    users = {p for p in paths if source.is_users(str(p)) and not str(p).startswith(ours)}
+    code = [f.__code__.co_code for f in workload.parcel.from_script if hasattr(f, "__code__")]
+    return _digest(
+        code, [hashlib.sha256(p.read_bytes()).digest() for p in sorted(users) if p.is_file()]
+    )
+
+
+def _identity(workload: Workload, model: nn.Module, optimizer: Any) -> dict[str, Any]:
+    config = workload.config
+    shapes = [
+        (name, None if nn.parameter.is_lazy(p) else (tuple(p.shape), p.dtype), p.requires_grad)
+        for name, p in model.named_parameters()
+    ]
+    dataset = workload.dataset
+    layout = [(t.shape[1:], t.dtype) for t in getattr(dataset, "tensors", ()) if nest.is_tensor(t)]
+    step = config.step or config.loss or config.update
+    options = {k: v for k, v in getattr(optimizer, "defaults", {}).items() if k not in _FLAGS}
+    return {
+        "model": f"{type(model).__name__} {_digest(repr(model), shapes)}",
+        "dataset": f"{type(dataset).__name__} {_digest(config.dataset.args, layout)}",
+        "samples": workload.epoch_samples,
+        "optimizer": f"{type(optimizer).__name__} {_digest(options)}" if optimizer else "own",
+        "step": references.name_of(references.resolve("step", step)) if step else "own",
+        "loop": config.loop,
+    }
+
+
+def _implied(workload: Workload, model: nn.Module, optimizer: Any) -> dict[str, Any]:
+    implied: dict[str, Any] = {}
+    if workload.config.loop == "transformers":
+        implied = {"batch_size": 8, "lr": 5e-5, "pin_memory": True}
+        implied["fused_optimizer"] = workload.config.optimizer is None
+    if optimizer and (workload.live_optimizer or workload.configures_optimizer(model)):
+        implied["lr"] = first_rate(optimizer)
+    elif workload.config.optimizer and "lr" in workload.config.optimizer.args:
+        implied["lr"] = workload.config.optimizer.args["lr"]
+    if optimizer and optimizer.defaults.get("fused"):
+        implied["fused_optimizer"] = True
+    devices = {str(p.device) for p in model.parameters()} - {"cpu", "meta"}
+    if len(devices) == 1:
+        implied["device"] = devices.pop().replace("mps:0", "mps")
+    return implied | workload.loading.implied
+
+
+def _own_optimizer(workload: Workload, model: nn.Module) -> Any:
+    config = workload.config
+    if config.update or (config.loop == "transformers" and not config.optimizer):
+        return None
+    if config.loop == "lightning":
+        from autotune.trial import in_lightning
+
+        return in_lightning.first_optimizer(Run(workload, Settings(), model, workload.dataset))
+    return loops.optimizer_for(Run(workload, Settings(), model, Repeated([], 1)))[0]
+
+
+def describe(workload: Workload, probe: Describe) -> Setup:
+    seed(0)
+    config, model = workload.config, workload.new_model()
+    optimizer = _own_optimizer(workload, model)
+    implied, options = _implied(workload, model, optimizer), workload.options(2)
+    given = config.baseline.model_fields_set | implied.keys()
+    own_optimizer = workload.configures_optimizer(model)
+    ordered = any(getattr(config.loader, name) is not None for name in ("shuffle", "sampler"))
+    ordered |= bool(config.loader.batch_sampler or workload.loading.implied or workload.stream)
+    assumptions = {
+        f"batch size {config.baseline.batch_size}": "batch_size" not in given,
+        f"learning rate {config.baseline.lr}": "lr" not in given and not config.update,
+        "the Adam optimizer": optimizer and not (config.optimizer or own_optimizer),
+        "shuffling": not ordered,
+    }
+    gpu: dict[str, Any] = {"accelerator": "mps" if torch.backends.mps.is_available() else None}
+    if torch.cuda.is_available():
+        named = [
+            *config.search.get("device", ()),
+            config.baseline.device,
+            implied.get("device", ""),
+        ]
+        name = next((name for name in named if name.startswith("cuda")), "cuda")
+        device = process.device_of(process.usable(probe.settings.replace(device=name)))
+        gpu = {
+            "accelerator": name,
+            "gpu_uuid": gpu_uuid(device),
+            "gpu_capability": torch.cuda.get_device_capability(device),
+            "gpu_room_bytes": torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device),
+        }
+    return Setup(
+        identity=_identity(workload, model, optimizer),
+        sources=_sources(workload),
+        implied=implied,
+        assumed=tuple(text for text, assumed in assumptions.items() if assumed),
+        rows=None if workload.stream else len(workload.dataset),
+        epoch_samples=workload.epoch_samples,
+        stream=workload.stream,
+        shuffles=bool(options.get("shuffle")),
+        drops_last=bool(options.get("drop_last")),
+        own_batches=workload.own_batches,
+        own_optimizer=own_optimizer,
+        own_update=bool(config.update) or not getattr(model, "automatic_optimization", True),
+        cpu_precisions=private.cpu_precisions(),
+        threads=torch.get_num_threads(),
+        forks=workload.forks,
+        cannot_spawn=_cannot_spawn(workload),
+        world_size=distributed.world_size(),
+        **gpu,
+    )
+
+
+def _cannot_spawn(workload: Workload) -> str:
+    if workload.forks or workload.parcel.guarded:
+        return ""
+    return (
+        "workers start here by importing your script again, and it has no `__main__` guard. "
+        + references.GUARD_ADVICE.rstrip(".")
+    )
+
+
+def inspect_step(workload: Workload, probe: InspectStep) -> StepFacts:
+    settings, config = process.apply(probe.settings).replace(compile="none"), workload.config
+    device, model = process.device_of(settings), workload.new_model()
+    optimizer = _own_optimizer(workload, model)
+    facts: dict[str, Any] = {
+        "convolutions": bool(optimizers.convolution_weights(model)),
+        "no_fusing": optimizers.why_not_fused(optimizer, model.to(device)) if optimizer else "",
+    }
+    if config.update or not getattr(model, "automatic_optimization", True):
+        return StepFacts(**facts)
+    backward = Backward(model.to(device), workload.step(model, device), settings, None)
+
+    def batch(size: int) -> Any:
+        (first,) = workload.batches(settings.replace(batch_size=size), 1)
+        return nest.to_device(nest.mapped(torch.Tensor.clone, first), device)
+
+    # A step that needs its trainer runs only in there.
+    with suppress(*[Exception] * (config.loop in ("lightning", "transformers"))):
+        backward(batch(settings.batch_size))
+        if all(p.grad is None for p in model.parameters()):
+            raise ConfigError(
+                "step: gives the model no gradient. Use the model that the step is passed."
+            )
+        scout = Scout({"model": model, "step": backward.step}, settings.on_cuda)
+        example = batch(settings.batch_size)
+        model.zero_grad()
+        scout.run(lambda: backward(example))
+        facts |= {"operations": scout.operations, "no_recording": scout.problem}
+        facts["waits"] = tuple(dict.fromkeys(scout.waits))
+        try:
+            backward(batch(1))
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            facts["accepts_one"] = False
+    return StepFacts(**facts)
