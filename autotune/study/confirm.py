@@ -1,7 +1,5 @@
 """Times the finalists beside the baseline, in turns, with readings that chose nothing."""
 
-import statistics
-
 from autotune.settings import Settings
 from autotune.study import stats
 from autotune.study.trials import Trials, key
@@ -64,8 +62,9 @@ class Confirmation:
 
     def measured(self, settings: Settings) -> Measured:
         trials, baseline = self._trials, self._baseline
-        rate, before = (statistics.geometric_mean(self._readings(s)) for s in (settings, baseline))
         ratio = self.ratio(settings, baseline)
+        before = stats.mean(self._readings(baseline), trimmed=True).value
+        rate = before * ratio.value
         timing = trials.known[key(settings)].trial.timing
         job_s, before_s = trials.job_s(settings, rate), trials.job_s(baseline, before)
         interval = (ratio.low, ratio.high) if self.confirmed else (ratio.value, ratio.value)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from datetime import datetime
 
-from autotune.machine import usage
 from autotune.records import (
     DataFacts,
     Facts,
@@ -108,9 +107,8 @@ def workers_could_pay(data: DataFacts, split: Split) -> bool:
 def inspect(
     bench: Bench, machine: Machine, setup: Setup, baseline: Settings
 ) -> tuple[Facts, list[Trial]]:
-    if machine.processes == 1:
-        for warning in usage.other_work(setup.gpu_uuid):
-            bench.note(warning, True)
+    for warning in bench.runner.other_work(setup.gpu_uuid):
+        bench.note(warning, True)
     bench.stage("Timing the job as it is written")
     data = bench.require(probes.InspectData(baseline, bench.window_s))
     trials = _time_baseline(bench, setup, baseline)

@@ -12,6 +12,7 @@ from autotune.study.batches import LEAST_GAIN, Batches
 from autotune.study.bench import Bench, budget_of
 from autotune.study.checks import Checks, needs_numerics
 from autotune.study.climb import Climb
+from autotune.study.compiling import try_compiling
 from autotune.study.confirm import FEWEST_ROUNDS, Confirmation
 from autotune.study.journal import Journal, config_digest
 from autotune.study.outcome import Outcome
@@ -48,7 +49,7 @@ class Search:
         climb.sweep()
         climb.choose_filling_workers()
         climb.share, plain = same_batch, climb.best
-        climb.compile(0.82)
+        try_compiling(climb, 0.82)
         bench.stage("Trying settings")
         climb.share = max(sweeps, same_batch - 0.08)
         if climb.best is not plain:
@@ -131,7 +132,8 @@ class Search:
     def _reserve(self) -> None:
         assert self._climb
         round_s = sum(map(self.trials.cost_s, (self.trials.space.baseline, self._climb.best)))
-        self._bench.reserve_s = (FEWEST_ROUNDS + 1) * round_s
+        ample_s = min(10 * round_s, 0.15 * self._bench.budget_s)
+        self._bench.reserve_s = max((FEWEST_ROUNDS + 1) * round_s, ample_s)
 
     def _changed(self) -> Settings | None:
         return self._batches.best if self._batches else None

@@ -14,17 +14,23 @@ class Estimate(NamedTuple):
     high: float
 
 
-def mean(values: Sequence[float], confidence: float = 0.95) -> Estimate:
-    """With Student's two-sided interval. One value bounds nothing."""
-    middle, count = statistics.fmean(values), len(values)
+def mean(values: Sequence[float], confidence: float = 0.95, trimmed: bool = False) -> Estimate:
+    """With Student's two-sided interval. One value bounds nothing.
+
+    `trimmed` leaves out the highest and the lowest fifth, with Tukey and McLaughlin's interval.
+    """
+    count, cut = len(values), len(values) // 5 * trimmed
+    kept = sorted(values)[cut : count - cut]
+    middle = statistics.fmean(kept)
     if count < 2 or not math.isfinite(middle):
         return Estimate(middle, -math.inf, math.inf)
-    error = statistics.stdev(values) / math.sqrt(count)
-    margin = float(stdtrit(count - 1, (1 + confidence) / 2)) * error
+    spread = statistics.stdev([kept[0]] * cut + kept + [kept[-1]] * cut)
+    error = spread * math.sqrt(count) / len(kept)
+    margin = float(stdtrit(len(kept) - 1, (1 + confidence) / 2)) * error
     return Estimate(middle, middle - margin, middle + margin)
 
 
 def ratio(above: Sequence[float], below: Sequence[float]) -> Estimate:
     """Of readings taken in pairs, so that a machine's drift cancels."""
-    logs = mean([math.log(a / b) for a, b in zip(above, below)])
+    logs = mean([math.log(a / b) for a, b in zip(above, below)], trimmed=True)
     return Estimate(*(math.exp(min(log, 700)) for log in logs))

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from autotune.records import Event, Failure, Timing, Trial
+from autotune.records import Event, Failure, FailureKind, Timing, Trial
 from autotune.settings import COMPILED_FOR, DERIVED, WORKERS, Settings
 from autotune.study import knobs
 from autotune.study.bench import Bench
@@ -74,9 +74,9 @@ class Trials:
         self.journal.add(trial, score, self._choices)
         self.bench.emit(Event("trial", self.space.label(trial.settings), trial))
 
-    def reject(self, settings: Settings, reason: str) -> None:
+    def reject(self, settings: Settings, reason: str, kind: FailureKind = "rejected") -> None:
         known = self.known[key(settings)]
-        rejected = replace(known.trial, status="rejected", reason=reason)
+        rejected = replace(known.trial, status=kind, reason=reason)
         self.history = [rejected if trial is known.trial else trial for trial in self.history]
         known.trial = rejected
 
@@ -106,8 +106,9 @@ class Trials:
         """The relative spread of one reading."""
         return max(0.01, statistics.median(self._jitter[-15:]) * 1.05)
 
-    def is_stale(self, settings: Settings) -> bool:
-        return self._readings - self.known[key(settings)].read_at >= 4
+    def age(self, settings: Settings) -> int:
+        """How many readings were taken since the last of these settings."""
+        return self._readings - self.known[key(settings)].read_at
 
     def compile_s(self, settings: Settings) -> float:
         if settings.compile == "none" or settings.only(COMPILED_FOR) in self._compiled:

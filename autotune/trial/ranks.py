@@ -106,6 +106,9 @@ class Ranks:
     def restart(self) -> None:
         self._generation += 1
 
+    def other_work(self, gpu_uuid: str | None) -> list[str]:
+        return self._local.other_work(gpu_uuid)
+
     def finish(self, result: Any) -> None:
         """Hand every rank the result, and keep the store up until they have it."""
         self._turn += 1

@@ -44,6 +44,9 @@ class Runner(Protocol):
     def restart(self) -> None:
         """The next probe gets a fresh child."""
 
+    def other_work(self, gpu_uuid: str | None) -> list[str]:
+        """Warnings about load that is not the search's."""
+
 
 class _Child:
     def __init__(self, folder: Path, group: str) -> None:
@@ -109,6 +112,7 @@ class LocalRunner:
     """Keeps a second child for `keep_freed_memory`, which cannot be undone."""
 
     clock = staticmethod(time.monotonic)
+    other_work = staticmethod(usage.other_work)
 
     def __init__(self, job: Job) -> None:
         self.start_s = 0.0
