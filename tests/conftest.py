@@ -1,7 +1,14 @@
+import os
+from functools import partial
+
+import jobs
 import pytest
 import torch
 
 from autotune.runtime import process
+
+# Threads that spin on a busy core would slow every process that a test starts.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_collection_modifyitems(items):
@@ -18,3 +25,8 @@ def clean_process(monkeypatch):
     with process.restored():
         torch.set_num_threads(1)
         yield
+
+
+@pytest.fixture
+def workload(tmp_path, monkeypatch):
+    return partial(jobs.workload, tmp_path, monkeypatch)

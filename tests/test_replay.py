@@ -109,6 +109,14 @@ def test_batch_norm_dropout_and_evaluation_between_epochs(settings):
     assert matches_eager(settings, make=make, before=evaluate).step.replay.recordings == 1
 
 
+def test_a_second_model_of_the_same_form_updates_its_own_buffers(settings):
+    def make():
+        return nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))
+
+    first, second = (matches_eager(settings, make=make).model[0] for _ in range(2))
+    assert first.num_batches_tracked == second.num_batches_tracked == 24
+
+
 def test_tied_frozen_and_unused_weights(settings):
     def make():
         model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Linear(4, 1))

@@ -80,7 +80,7 @@ class Cache:
         if isinstance(self.store, stores.Columns) and not self._sized:
             self.borrowed = stores.in_tensors(self.dataset) and len(self._filled) > 0
             if self.borrowed:
-                self._allocating(self.store.adopt, stores.tensors_of(self.dataset))
+                self._allocating(self.store.adopt, *stores.tensors_of(self.dataset))
                 self._filled[:] = self._sized = True
         return bool(self._filled.all())
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from autotune.runtime import private
 
@@ -28,8 +29,7 @@ def leaving_no_mark(tensors: list[Tensor], device: torch.device) -> Iterator[Non
 def traced(function: Function, examples: list[Tensor]) -> Function:
     """Runs `function` once, and returns it compiled, with no Python or autograd left in it."""
     copies = [example.detach().clone() for example in examples]
-    graph = private.trace(function, copies)
-    held = _lift_held_tensors(graph)
+    graph, held = _with_held_tensors_as_inputs(private.trace(function, copies))
     inputs = [*held, *copies]
     layout = [(t.shape, t.stride(), t.dtype, t.device) for t in inputs]
     shared = len({tensor.untyped_storage().data_ptr() for tensor in inputs})
@@ -43,8 +43,8 @@ def traced(function: Function, examples: list[Tensor]) -> Function:
     return lambda *batch: built(*held, *[tensor.clone() for tensor in batch])
 
 
-def _lift_held_tensors(module: torch.fx.GraphModule) -> list[Tensor]:
-    """Make inputs of the weights and buffers, or the compiler would take them for constants."""
+def _with_held_tensors_as_inputs(module: GraphModule) -> tuple[GraphModule, list[Tensor]]:
+    """The compiler would take weights and buffers for constants, or bind itself to this model's."""
     graph = module.graph
     first = graph.find_nodes(op="placeholder")[:1] or [next(iter(graph.nodes))]
     start = graph.inserting_before(first[0])
@@ -62,8 +62,8 @@ def _lift_held_tensors(module: torch.fx.GraphModule) -> list[Tensor]:
         graph.erase_node(node)
     graph.erase_node(anchor)
     graph.set_codegen(torch.fx.graph.CodeGen())
-    module.recompile()
-    return [tensor for tensor, _ in held.values()]
+    # A new module keeps only the attributes that its graph still reads.
+    return GraphModule(module, graph), [tensor for tensor, _ in held.values()]
 
 
 class CudaGraph:

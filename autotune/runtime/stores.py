@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections.abc import Callable, Iterator
-from itertools import repeat
+from itertools import accumulate, pairwise, repeat, starmap
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from autotune.runtime import nest
 
 _GATHER_BYTES = 256 * 1024  # small enough to stay in the CPU's cache
+Form = tuple[Any, ...]  # a sample's pickle without its arrays' values, and the size of each array
 
 
 class Mismatch(Exception):
@@ -32,21 +33,33 @@ class _Packer(pickle.Pickler):
             return NotImplemented
         # Only this tensor's values: torch would pickle all the storage that it is a view of.
         flat = item.detach().to("cpu").clone(memory_format=torch.contiguous_format).view(-1)
-        data = bytearray(flat.view(torch.uint8).numpy())
+        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
         return _tensor, (data, str(item.dtype)[6:], tuple(item.shape), str(item.device))
 
 
-def pack(sample: Any) -> bytes:
+def pack(sample: Any, set_aside: Callable[[pickle.PickleBuffer], Any] | None = None) -> bytes:
     """Equal samples give equal bytes, and every unpacking gives a new copy."""
     file = io.BytesIO()
-    packer = _Packer(file, protocol=5)
+    packer = _Packer(file, protocol=5, buffer_callback=set_aside)
     packer.fast = True  # no memo, which would record what is shared as well as what is equal
     packer.dump(sample)
     return file.getvalue()
 
 
-def pack_each(samples: list[Any]) -> list[bytes]:
-    return [pack(sample) for sample in samples]
+def _take_apart(sample: Any) -> tuple[Form, bytes]:
+    buffers: list[pickle.PickleBuffer] = []
+    skeleton = pack(sample, buffers.append)
+    parts = [buffer.raw() for buffer in buffers]
+    return (skeleton, *map(len, parts)), b"".join(parts)
+
+
+def _put_together(form: Form, values: bytes) -> Any:
+    view, ends = memoryview(values), list(accumulate(form[1:], initial=0))
+    return pickle.loads(form[0], buffers=[bytearray(view[a:b]) for a, b in pairwise(ends)])
+
+
+def pack_each(samples: list[Any]) -> list[tuple[Form, bytes]]:
+    return [_take_apart(sample) for sample in samples]
 
 
 class Packed:
@@ -55,24 +68,29 @@ class Packed:
     encode = staticmethod(pack_each)
 
     def __init__(self, rows: int, collate: Callable[[list[Any]], Any]) -> None:
-        self._samples, self._collate = [b""] * rows, collate
+        self._values, self._collate = [b""] * rows, collate
+        self._forms: list[Form] = [()] * rows
+        self._known: dict[Form, Form] = {}  # samples of one shape share their form
 
-    def decode(self, packed: list[bytes]) -> Any:
-        return self._collate(list(map(pickle.loads, packed)))
+    def decode(self, packed: list[tuple[Form, bytes]]) -> Any:
+        return self._collate(list(starmap(_put_together, packed)))
 
-    def size(self, packed: list[bytes]) -> int:
-        return sum(map(len, packed))
+    def size(self, packed: list[tuple[Form, bytes]]) -> int:
+        return sum(len(form[0]) + len(values) for form, values in packed)
 
-    def put(self, rows: list[int], packed: list[bytes]) -> None:
-        for row, sample in zip(rows, packed):
-            self._samples[row] = sample
+    def put(self, rows: list[int], packed: list[tuple[Form, bytes]]) -> None:
+        for row, (form, self._values[row]) in zip(rows, packed):
+            self._forms[row] = self._known.setdefault(form, form)
+
+    def _at(self, rows: list[int]) -> list[tuple[Form, bytes]]:
+        return [(self._forms[row], self._values[row]) for row in rows]
 
     def holds(self, rows: list[int], samples: list[Any]) -> bool:
-        return pack_each(samples) == [self._samples[row] for row in rows]
+        return pack_each(samples) == self._at(rows)
 
     def batches(self, order: Tensor, size: int, move: Callable[[Any], Any]) -> Iterator[Any]:
         for rows in order.split(size):
-            yield move(self.decode([self._samples[row] for row in rows.tolist()]))
+            yield move(self.decode(self._at(rows.tolist())))
 
 
 def _is_column(value: Any) -> bool:
@@ -97,6 +115,7 @@ class Columns:
         self._rows, self._device = rows, device
         self._columns: list[Any] = []
         self._layout: Any = None
+        self._subset: Tensor | None = None
 
     def decode(self, batch: Any) -> Any:
         return batch
@@ -104,8 +123,14 @@ class Columns:
     def size(self, batch: Any) -> int:
         return len(pack(self._describe(batch)[1]))
 
-    def adopt(self, tensors: list[Tensor]) -> None:
-        self._columns = [t if self._device is None else t.to(self._device) for t in tensors]
+    def adopt(self, tensors: list[Tensor], rows: Tensor | None) -> None:
+        """`rows` picks a subset of the tensors. On the host, nothing is copied."""
+        if self._device is not None:
+            tensors, rows = (
+                [(t if rows is None else t[rows]).to(self._device) for t in tensors],
+                None,
+            )
+        self._columns, self._subset = tensors, rows
         self._layout = self._describe(tensors)[0]
 
     @staticmethod
@@ -143,7 +168,8 @@ class Columns:
         """Gathers many small batches at once. Each is a copy, which the script may change."""
         spec, kinds = self._layout
         tensors = [column for column in self._columns if isinstance(column, Tensor)]
-        batch_bytes = size * sum(column.nbytes for column in tensors) // self._rows
+        batch_bytes = size * sum(column.nbytes // len(column) for column in tensors)
+        order = order if self._subset is None else self._subset[order]
         flat = spec == (list, *repeat(None, len(kinds)))
         if tensors and len(tensors) == len(kinds):
             order = order.to(tensors[0].device)
@@ -172,8 +198,10 @@ def in_tensors(dataset: Any) -> bool:
     )
 
 
-def tensors_of(dataset: Any) -> list[Tensor]:
+def tensors_of(dataset: Any) -> tuple[list[Tensor], Tensor | None]:
+    """And which of their rows the dataset has, if not all."""
     if type(dataset) is not Subset:
-        return list(dataset.tensors)
-    rows = torch.as_tensor(dataset.indices)
-    return [tensor[rows] for tensor in tensors_of(dataset.dataset)]
+        return list(dataset.tensors), None
+    tensors, inner = tensors_of(dataset.dataset)
+    every = torch.arange(len(tensors[0])) if inner is None else inner
+    return tensors, every[torch.as_tensor(dataset.indices, device="cpu")]

@@ -76,6 +76,7 @@ class Champion:
         if new:
             trials.first(settings, 0.6 * trials.score(best), timeout_s)
         known = trials.known[key(settings)]
+        news = new or trials.works(settings)  # an old failure may have had another cause
         gain = self._duel(settings, margin) if trials.works(settings) else -math.inf
         if gain > margin and (failure := self.checks.problem(settings)):
             trials.reject(settings, failure.reason, failure.kind)
@@ -85,7 +86,7 @@ class Champion:
         if "num_workers" in changed and not set(changed) - {*WORKERS, "num_threads", "pin_memory"}:
             changed = ["num_workers"]
         if not trials.works(settings):
-            self._learn_from(known.trial, changed)
+            self._learn_from(known.trial, changed if news else [])
             return False
         back = len(changed) == 1 and changed[0] not in settings.changes_from(self.space.baseline)
         if len(changed) == 1 and (back or gain > margin):

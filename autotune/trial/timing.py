@@ -27,8 +27,6 @@ _PLAIN_ORDER = {"sampler": None, "batch_sampler": None}
 class Part(Subset[Any]):
     """Rows from all over the dataset, for a cache that would take too long to fill."""
 
-    role = "part"
-
 
 def _time(run: Run, loop: Loop, window_s: float, floor: float = 0.0) -> Timing:
     settings, world = run.settings, distributed.world_size()
@@ -48,15 +46,14 @@ def _time(run: Run, loop: Loop, window_s: float, floor: float = 0.0) -> Timing:
     records = settings.cuda_graph or settings.compile != "none"
     warm_steps = 4 if records and run.step is None else 1
     fixed, origin = isinstance(run.data, Repeated), time.perf_counter()
+    workers = 0 if fixed or settings.cache != "none" else settings.num_workers
     watch = Stopwatch(
-        settings.replace(num_workers=0, persistent_workers=False)
-        if fixed or settings.cache != "none"
-        else settings,
+        settings if workers else settings.replace(num_workers=0, persistent_workers=False),
         clock,
         window_s,
         None if fixed else run.workload.epoch_samples,
-        # An optimizer sets itself up in its first update.
-        warm_steps=max(warm_steps, settings.accumulate),
+        # An optimizer sets itself up in its first update, and a worker in its first batches.
+        warm_steps=max(warm_steps, settings.accumulate, 2 * workers * settings.persistent_workers),
         floor=floor,
         recordings=lambda: run.recordings,
         on_begin=lambda: meters.append(Meter(describing.gpu_uuid(device))),

@@ -2,6 +2,7 @@
 
 import math
 import random
+from array import array
 from itertools import islice
 from typing import Any
 
@@ -22,12 +23,6 @@ from autotune.trial.workload import Workload, seed
 _LOOKS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.92, 0.96, 1.0)
 
 
-class Training(Subset[Any]):
-    """Other rows stand in for the held-out ones, so samplers and the last batch stay the same."""
-
-    role = "training"
-
-
 def _divide(workload: Workload, probe: Train) -> tuple[Any, list[Any]]:
     """The data to train on, and held-out batches of the user's size."""
     size, dataset = probe.baseline.batch_size, workload.dataset_for(probe.settings)
@@ -40,13 +35,14 @@ def _divide(workload: Workload, probe: Train) -> tuple[Any, list[Any]]:
         else:
             order = np.random.default_rng(0).permutation(len(dataset))
             held = Subset(workload.dataset, order[: probe.held_out].tolist())
-            rows = np.arange(len(dataset))
+            # Other rows stand in for them, so that samplers and the last batch stay the same.
+            rows = np.arange(len(dataset), dtype=np.int64)
             rows[order[: probe.held_out]] = order[probe.held_out : 2 * probe.held_out]
         whole = hasattr(held, "__len__") and len(held) > size
         loader = DataLoader(held, size, collate_fn=collate, drop_last=whole)
         workload.kept[key] = rows, list(islice(loader, math.ceil(probe.held_out / size)))
     rows, batches = workload.kept[key]
-    return dataset if rows is None else Training(dataset, rows.tolist()), batches
+    return dataset if rows is None else Subset(dataset, array("q", rows.tobytes())), batches
 
 
 class _Learner(Observer):

@@ -7,6 +7,7 @@ import math
 import os
 import random
 import sys
+import threading
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -39,13 +40,18 @@ def _expose_fresh_generators() -> None:
     """An unseeded `default_rng()` or `Random()` moves no global generator. Here it moves one."""
     entropy, reseed = vars(random)["_urandom"], random.Random.seed
 
+    def draw() -> None:
+        # Other threads make generators of their own as they pass batches between processes.
+        if threading.current_thread() is threading.main_thread():
+            random.random()
+
     def urandom(size: int) -> bytes:
-        random.random()
+        draw()
         return entropy(size)
 
     def seeding(self: random.Random, a: Any = None, version: int = 2) -> None:
         if a is None:
-            random.random()
+            draw()
         reseed(self, a, version)
 
     vars(random)["_urandom"] = urandom
@@ -121,7 +127,8 @@ class Workload:
         """As the script would make it, but with a cache that outlives it."""
         loader = make_loader(dataset, settings, **self.options(settings.batch_size) | changes)
         if loader.cache:
-            key = (getattr(dataset, "role", ""), settings.cache == "device" and settings.device)
+            rows = (dataset is self.dataset, len(dataset), type(dataset))
+            key = (rows, settings.cache == "device" and settings.device)
             if key not in self._caches:
                 self._caches.clear()  # one at a time, as in the real job
             loader.cache = self._caches.setdefault(key, loader.cache)
