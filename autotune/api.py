@@ -19,8 +19,7 @@ from autotune.report.terminal import Progress
 from autotune.settings import Settings
 from autotune.study import examine, inspection
 from autotune.study.bench import Bench
-from autotune.study.examine import Verification
-from autotune.study.outcome import Outcome
+from autotune.study.outcome import Outcome, Verification
 from autotune.study.search import Search, fingerprint
 from autotune.trial.runner import INSIDE, LocalRunner
 

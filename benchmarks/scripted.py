@@ -105,6 +105,7 @@ class Scripted:
     fault: Callable[[probes.Probe[Any]], Any] = lambda probe: None
     compile_s: float = 5.0
     start_s: float = 4.0
+    starts: int = 1
 
     def __post_init__(self) -> None:
         self.now, self.asked = self.start_s, []

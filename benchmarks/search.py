@@ -94,9 +94,8 @@ def main() -> None:
         near = statistics.fmean(value >= 0.95 for value in values)
         print(f"| {name} | {near:.0%} | {statistics.fmean(values):.1%} | {min(values):.0%} |")
     print(f"\nFalse wins: {false_wins} of {options.runs}.")
-    print(
-        f"Reported speed-up within 10 % of the true one: {statistics.fmean(e <= 0.1 for e in errors):.0%}."
-    )
+    close = statistics.fmean(error <= 0.1 for error in errors)
+    print(f"Reported speed-up within 10 % of the true one: {close:.0%}.")
     print(f"Search time: mean {statistics.fmean(seconds):.0f} s, longest {max(seconds):.0f} s.")
 
 

@@ -94,7 +94,7 @@ def test_the_digits_script_trains_from_a_search(tmp_path):
     printed = subprocess.run(
         script, cwd=tmp_path, capture_output=True, text=True, check=True
     ).stdout
-    assert float(printed.split()[-1].rstrip("%")) > 85
+    assert float(printed.partition("%")[0].split()[-1]) > 85
 
 
 def test_a_failing_baseline_exits_1_with_the_users_traceback_and_keeps_the_old_file(folder):
@@ -128,7 +128,12 @@ def test_help_and_errors_come_before_torch_is_imported(folder, words, status, me
     assert "Traceback" not in done.stderr and not imported & {"torch", "optuna"}
 
 
-TRAINS = "import torch\nm = torch.nn.Linear(1, 1)\nwhile True:\n    torch.optim.SGD(m.parameters()).step()"
+TRAINS = """
+import torch
+m = torch.nn.Linear(1, 1)
+while True:
+    torch.optim.SGD(m.parameters()).step()
+"""
 
 
 @pytest.mark.parametrize(

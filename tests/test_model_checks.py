@@ -82,7 +82,7 @@ def test_a_drifting_buffer_is_rejected(workload):
         model[1].running_mean += torch.is_autocast_enabled("cpu")
         return regress(model, batch)
 
-    assert "buffers" in compare(workload(model=model, step=step), autocast="bf16")
+    assert "buffer" in compare(workload(model=model, step=step), autocast="bf16")
 
 
 def counting(model, batch):

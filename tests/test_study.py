@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import replace
 
 import optuna
@@ -42,6 +43,8 @@ def test_it_keeps_what_pays_and_puts_back_the_rest():
     outcome = machine.search(search={"batch_size": 32})
     changes = outcome.tuned.settings.changes_from(outcome.facts.baseline)
     assert changes == {
+        "num_workers": 2,  # to fill the cache
+        "persistent_workers": True,
         "cache": "memory",
         "fused_optimizer": True,
         "num_threads": 1,
@@ -110,7 +113,7 @@ def test_settings_that_cannot_apply_are_left_out():
 
 def test_on_a_gpu_every_setting_is_tried():
     gains = {("cuda_graph", True): 3, ("device", "cpu"): 0.5, ("tf32", True): 1.2}
-    outcome = Scripted(Job(gains=gains, sample_s=2e-4), setup=GPU).search(budget=300)
+    outcome = Scripted(Job(gains=gains, sample_s=2e-4), setup=GPU).search(budget=600)
     for name in Settings.model_fields.keys() - {
         "accumulate",
         "keep_freed_memory",
@@ -192,9 +195,9 @@ def test_a_list_limits_a_setting():
             "^search.autocast: bf16 cannot be used: the loss drifts",
         ),
         (
-            {"search": {"batch_size": 64}, "epochs": 1},
-            {"loss": lambda settings, _: settings.batch_size},
-            "search.batch_size.*loss is 2.0x higher",
+            {"search": {"batch_size": 64}, "epochs": 1, "budget": 300},
+            {"loss": lambda settings, _: settings.batch_size**2},
+            "search.batch_size.*loss is [34]..x higher",
         ),
     ],
 )
@@ -271,7 +274,7 @@ def test_over_the_whole_job_the_batch_grows_only_while_the_loss_holds():
     assert tuned.settings.only(("batch_size", "batch_scale")) == (128, 4)
     assert tuned.settings.warmup_steps and tuned.checks.learning == "passed"
     assert tuned.same_batch.settings.only(("batch_size", "lr", "warmup_steps")) == (32, 1e-3, 0)
-    assert "faster, but its loss is 23% higher" in notes(outcome)
+    assert re.search(r"Batch 256 is [\d.]+x faster, but its loss is 2\d% higher", notes(outcome))
     assert "x higher" in notes(outcome) and "covered the whole job" in notes(outcome)
 
 

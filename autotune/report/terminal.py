@@ -13,8 +13,7 @@ from rich.text import Text
 
 from autotune.records import Diagnosis, Event
 from autotune.report import text
-from autotune.study.examine import Verification
-from autotune.study.outcome import Outcome
+from autotune.study.outcome import Outcome, Verification
 
 
 class _Screen:

@@ -34,6 +34,11 @@ class Batches:
         plain = self._same
         if "none" in space.values("compile"):
             plain = space.fit(plain, compile="none") or plain
+        # A cache that did not pay at the user's size may, once the step is cheaper.
+        caches = [k.trial.settings.cache for k in trials.known.values() if k.trial.status == "ok"]
+        if plain.cache == "none":
+            offered = [cache for cache in space.values("cache") if cache in caches]
+            plain = space.fit(plain, cache=offered[-1]) or plain
         rungs: list[Settings] = []
         listed, idle = "batch_size" in space.limits, 0
         fastest = trials.rate(plain if trials.works(plain) else self._same)
@@ -70,7 +75,7 @@ class Batches:
 
     def _refined(self, settings: Settings, names: tuple[str, ...] = ()) -> Settings:
         climb = Climb(self._trials, self._checks, settings, self._share)
-        climb.sweep(names or ("num_threads",))
+        climb.sweep(("num_workers", "num_threads", *names))
         if self._same.compile != settings.compile:
             climb.challenge(self._space.fit(climb.best, compile=self._same.compile))
         return climb.best
@@ -82,9 +87,7 @@ class Batches:
         if self._bench.config.learning_check:
             self._choose_checked()
         elif rungs := self._ladder(self._share, float("inf")):
-            best = self._refined(
-                max(rungs, key=self._trials.score), ("num_threads", "autocast", "device")
-            )
+            best = self._refined(max(rungs, key=self._trials.score), ("autocast", "device"))
             if self._space.must_change or self._gain(best) >= LEAST_GAIN:
                 self.best = best
         if self._space.must_change and self.best is None:

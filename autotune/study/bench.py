@@ -1,5 +1,6 @@
 """What every stage works with: the runner, the budget, and a way to tell the user."""
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -65,4 +66,6 @@ class Bench:
 
 def budget_of(seconds: float) -> str:
     """Rounded up, as a config would have it."""
-    return f"{-(-seconds // 60):.0f}m" if seconds > 60 else f"{-(-seconds // 10) * 10:.0f}s"
+    if seconds > 7200:
+        return f"{math.ceil(seconds / 3600)}h"
+    return f"{math.ceil(seconds / 60)}m" if seconds > 60 else f"{math.ceil(seconds / 10) * 10}s"

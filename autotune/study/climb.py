@@ -81,7 +81,7 @@ class Climb(Champion):
                     wanted[other] = self._beside(other, self._count(value))
                     won = self.challenge(self.with_offered(**wanted))
                 losses = 0 if won else losses + 1
-                if losses > self.doubtful:
+                if losses > (self.doubtful or name == "num_threads"):
                     break
 
     def sweep(self, names: tuple[str, ...] = ()) -> None:

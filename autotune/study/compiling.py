@@ -33,6 +33,16 @@ def _lost_on_setup(climb: Climb, settings: Settings) -> bool:
     return saved_s > 3 and slow_start and bench.left_s(0.85) > bench.runner.start_s + 6
 
 
+def share_before_compiling(climb: Climb, share: float) -> float:
+    """Where the other settings' turn must end, for a compilation to finish by `share`."""
+    bench, modes = climb.bench, [m for m in climb.space.values("compile") if m != "none"]
+    if not modes or not _is_worth_trying(climb, modes[0]):
+        return climb.share
+    needed_s = 1.4 * climb.trials.compile_s(climb.best.replace(compile=modes[0]))
+    end = (bench.elapsed_s + bench.left_s(share) - bench.runner.start_s - needed_s) / bench.budget_s
+    return min(climb.share, end) if end > 0.25 else climb.share
+
+
 def try_compiling(climb: Climb, share: float) -> None:
     """The first mode may run until `share` of the budget, and the others only in spare time."""
     trials, bench, tried = climb.trials, climb.bench, False
@@ -50,10 +60,10 @@ def try_compiling(climb: Climb, share: float) -> None:
         ):
             continue
         # A compilation that overruns costs a new trial process too.
-        left_s = bench.left_s(climb.share if tried else share) - bench.runner.start_s / 2
-        needed_s = trials.cost_s(settings) * (2 if tried else 1)
+        left_s = bench.left_s(climb.share if tried else share) - bench.runner.start_s
+        needed_s = trials.cost_s(settings) * (1.5 if tried else 0.7)
         if key(settings) not in trials.known and left_s < needed_s:
-            untimed(mode, "there was no time left", needed_s + _COLD_COMPILER_S * (not tried))
+            untimed(mode, "there was no time left", 2 * needed_s + _COLD_COMPILER_S * (not tried))
             continue
         bench.stage(f"Compiling the step ({mode})")
         won = climb.challenge(settings, timeout_s=max(left_s, 1.0))

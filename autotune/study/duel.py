@@ -37,28 +37,32 @@ class Champion:
     def forget(self, settings: Settings) -> None:
         self._gains.pop((key(settings), key(self.best)), None)
 
-    def _duel(self, settings: Settings, margin: float) -> float:
+    def _duel(self, settings: Settings, margin: float, hints: list[float]) -> float:
         """The log of its speed over the best's, read in pairs until it is clear of `margin`."""
         trials, best = self.trials, self.best
-        first = math.log(trials.score(settings) / trials.score(best))
-        gains = self._gains.setdefault((key(settings), key(best)), [first])
-        while len(gains) < _MOST_PAIRS:
-            lead, doubt = _middle(gains) - margin, trials.noise * math.sqrt(2 / len(gains))
-            clear = lead > 3 * doubt or lead < -doubt * (self.doubtful or margin < 0)
-            if self.doubtful and len(gains) == 1 and _BURST < lead < 0:
-                clear = False
-            if clear or not self.affords(trials.cost_s(settings) + trials.cost_s(best)):
-                break
+        gains = self._gains.setdefault((key(settings), key(best)), hints)
+        while True:
+            # Readings from different times carry the machine's drift, so they only sort out.
+            old = math.log(trials.score(settings) / trials.score(best))
+            gain = statistics.median(gains) if gains else old
+            doubt = trials.noise * math.sqrt(2 / len(gains) if gains else 4)
+            lead = gain - margin
+            # One low reading may have met a burst of other work.
+            unlucky = self.doubtful and _BURST < lead < 0 and len(gains) < 2
+            unlucky |= self.doubtful and len(gains) == 2 and max(gains) > margin
+            lost = lead < -doubt * (self.doubtful or margin < 0 or not gains) and not unlucky
+            won = lead > 3 * doubt - _BURST * (len(gains) < 2)
+            if lost or won or len(gains) >= _MOST_PAIRS:
+                return gain
+            if not self.affords(trials.cost_s(settings) + trials.cost_s(best)):
+                return gain if len(gains) > 1 or lead > doubt else min(gain, margin)
             # In turns, so that one reading of the best serves the challengers on either side.
-            shared = len(gains) == 1 and trials.age(best) <= 1
+            shared = len(gains) < 2 and trials.age(best) <= 1
             ours = trials.rate(best) if shared else trials.again(best)
             theirs = trials.again(settings)
-            if not theirs:
-                return -math.inf
-            if not ours:
-                return math.inf
+            if not theirs or not ours:
+                return math.inf if theirs else -math.inf
             gains.append(math.log(trials.score(settings, theirs) / trials.score(best, ours)))
-        return _middle(gains)
 
     def challenge(
         self, settings: Settings | None, margin: float = WORTH, timeout_s: float = 0.0
@@ -77,7 +81,10 @@ class Champion:
             trials.first(settings, 0.6 * trials.score(best), timeout_s)
         known = trials.known[key(settings)]
         news = new or trials.works(settings)  # an old failure may have had another cause
-        gain = self._duel(settings, margin) if trials.works(settings) else -math.inf
+        gain = -math.inf
+        if trials.works(settings):
+            hints = [math.log(trials.score(settings) / trials.score(best))] * new
+            gain = self._duel(settings, margin, hints)
         if gain > margin and (failure := self.checks.problem(settings)):
             trials.reject(settings, failure.reason, failure.kind)
         if new:
@@ -110,10 +117,3 @@ class Champion:
             if name != "compile" or trial.status != "timeout":
                 reason = trial.reason.rstrip(".")
                 self.bench.note(f"`{name}: {spell(value)}` is ruled out: {reason}.")
-
-
-def _middle(gains: list[float]) -> float:
-    """Of two gains far apart, the low one met a burst of other work."""
-    return statistics.median(
-        gains if len(gains) != 2 else [*gains, max(min(gains), max(gains) - 0.1)]
-    )

@@ -1,8 +1,5 @@
 """`diagnose` and `verify`: the search's stages, without the search."""
 
-from dataclasses import dataclass
-from typing import Any
-
 from autotune.errors import ConfigError
 from autotune.records import Diagnosis, Facts, Machine, Timing
 from autotune.settings import Settings
@@ -11,10 +8,11 @@ from autotune.study.bench import Bench
 from autotune.study.checks import Checks
 from autotune.study.confirm import Confirmation
 from autotune.study.journal import Journal
+from autotune.study.outcome import Verification
 from autotune.study.space import Space
 from autotune.study.trials import Trials, key
 from autotune.trial import probes
-from autotune.tuned import Measured, Tuned, machine_changes
+from autotune.tuned import Tuned, machine_changes
 
 _SHORTFALL = 0.85  # of the promised speed-up
 
@@ -59,28 +57,6 @@ def diagnose(bench: Bench, machine: Machine) -> Diagnosis:
     if "reset_affinity" in tried and "workers" in tried:
         tried["reset_affinity"] /= tried["workers"]
     return diagnosis.diagnose(facts, facts.baseline, facts.split, tried)
-
-
-@dataclass(frozen=True)
-class Verification:
-    """`problems` is empty if the tuned file still holds."""
-
-    problems: list[str]
-    promised: Measured
-    measured: Measured | None
-    notes: list[str]
-
-    @property
-    def holds(self) -> bool:
-        return not self.problems
-
-    def __bool__(self) -> bool:
-        return self.holds
-
-    def as_dict(self) -> dict[str, Any]:
-        figures = {"promised": self.promised, "measured": self.measured}
-        dumped = {k: v and v.model_dump(mode="json", exclude_none=True) for k, v in figures.items()}
-        return {"holds": self.holds, "problems": self.problems, **dumped, "notes": self.notes}
 
 
 def verify(bench: Bench, machine: Machine, tuned: Tuned) -> Verification:

@@ -73,7 +73,7 @@ class Learning:
         setup, job = self._space.facts.setup, self._space.job_samples
         self._update = reference.samples_per_update * setup.world_size
         # A reference and two rules at twice its speed, for each seed, with time to spare.
-        runs = _FEWEST_SEEDS * 2.8
+        runs = _FEWEST_SEEDS * 3.5
         self._affordable = int(self._bench.left_s(share) / runs * self._rate(reference))
         wanted = job or max(3 * (setup.epoch_samples or 0), 300 * self._update)
         self.samples = max(0, min(wanted, self._affordable))
@@ -108,7 +108,7 @@ class Learning:
         part, advice = "", "Give `epochs` or `max_updates` to allow more"
         if job:
             part, advice = (
-                f" ({self.samples / job:.0%} of the job)",
+                f" ({100 * self.samples / job:.2g}% of the job)",
                 self._advice() + " for all of it",
             )
         return (

@@ -12,7 +12,7 @@ from autotune.study.batches import LEAST_GAIN, Batches
 from autotune.study.bench import Bench, budget_of
 from autotune.study.checks import Checks, needs_numerics
 from autotune.study.climb import Climb
-from autotune.study.compiling import try_compiling
+from autotune.study.compiling import share_before_compiling, try_compiling
 from autotune.study.confirm import FEWEST_ROUNDS, Confirmation
 from autotune.study.journal import Journal, config_digest
 from autotune.study.outcome import Outcome
@@ -21,6 +21,8 @@ from autotune.study.trials import Trials, key
 from autotune.trial import probes
 from autotune.tuned import Checks as Passed
 from autotune.tuned import Choice, Tuned
+
+_COMPILED_BY = 0.85  # of the budget
 
 
 class Search:
@@ -38,25 +40,25 @@ class Search:
         changes_batch = bool(space.other_batches(self._home))
         learns = changes_batch and bench.config.learning_check and space.job_samples
         # The shares of the budget at which each stage must be over.
-        sweeps, same_batch = (
-            (0.35, 0.5) if learns else (0.5, 0.65) if changes_batch else (0.65, 0.8)
-        )
-        climb = self._climb = Climb(trials, checks, self._home, sweeps)
-        self._reserve()
+        same_batch = 0.5 if learns else 0.62 if changes_batch else 0.8
+        climb = self._climb = Climb(trials, checks, self._home, same_batch - 0.1)
         bench.stage("Trying settings")
+        self._reserve()
         climb.guess()
         self._reserve()
+        climb.share = share_before_compiling(climb, _COMPILED_BY)
         climb.sweep()
-        climb.choose_filling_workers()
-        climb.share, plain = same_batch, climb.best
-        try_compiling(climb, 0.82)
+        climb.share, plain = same_batch - 0.05, climb.best
+        try_compiling(climb, _COMPILED_BY)
         bench.stage("Trying settings")
-        climb.share = max(sweeps, same_batch - 0.08)
-        if climb.best is not plain:
+        if climb.best is plain:
+            climb.sweep()  # what the compilation left no time for
+        else:
             climb.sweep(("num_threads", "autocast", "cuda_graph", "device"))
+        climb.choose_filling_workers()
         climb.explore()
         bench.stage("Putting back what does not pay")
-        climb.share = min(0.88, max(same_batch, bench.elapsed_s / bench.budget_s + 0.06))
+        climb.share = max(same_batch, bench.elapsed_s / bench.budget_s + 0.06)
         climb.put_back(self._home)
         if changes_batch or space.must_change:
             bench.stage("Trying other batch sizes")

@@ -15,7 +15,7 @@ from autotune.study.space import Space
 from autotune.trial import probes
 
 _USUAL_NOISE = 0.04
-_FIRST_COMPILE_S = 6.0  # the least that is worth starting one for
+_COMPILE_S, _COMPILE_OPERATION_S = 4.0, 0.12  # a guess at a first compilation
 
 
 @dataclass
@@ -115,7 +115,8 @@ class Trials:
             return 0.0
         # The first one also imports the compiler.
         taken = list(self._compiled.values())
-        return max(taken[1:] or [seconds / 2 for seconds in taken] or [_FIRST_COMPILE_S])
+        guess_s = _COMPILE_S + _COMPILE_OPERATION_S * self.space.facts.step.operations
+        return max(taken[1:] or [max(seconds / 2, seconds - 3) for seconds in taken] or [guess_s])
 
     def _fill_cost_s(self) -> float:
         facts = self.space.facts
@@ -156,7 +157,7 @@ class Trials:
         bench = self.bench
         rows = self.cache_rows if settings.cache != "none" else None
         rows = rows and min(max(rows, 2 * settings.batch_size), self.space.facts.setup.rows or 0)
-        began = bench.runner.clock()
+        began, starts = bench.runner.clock(), bench.runner.starts
         timing = bench.runner.run(probes.Time(settings, bench.window_s, floor, rows), timeout_s)
         self._readings += 1
         self._second_child |= settings.keep_freed_memory
@@ -166,12 +167,8 @@ class Trials:
             if first:
                 self._compiled[settings.only(COMPILED_FOR)] = timing.setup_s
             once = timing.setup_s * first + (self._fill_cost_s() if timing.fill_s > 0.01 else 0)
-            taken = bench.runner.clock() - began - once
-            steps_s = 5 * settings.samples_per_update / timing.samples_per_s + 3 * bench.window_s
-            # A new child's start is no part of the next reading.
-            known.repeat_s = max(
-                bench.window_s, min(taken, steps_s + timing.setup_s * (not first) + 2)
-            )
+            once += bench.runner.start_s * (bench.runner.starts - starts)
+            known.repeat_s = max(bench.window_s, bench.runner.clock() - began - once)
             known.read_at = self._readings
         return timing
 

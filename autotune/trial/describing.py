@@ -69,7 +69,7 @@ def _implied(workload: Workload, model: nn.Module, optimizer: Any) -> dict[str, 
         implied = {"batch_size": 8, "lr": 5e-5, "pin_memory": True}
         implied["fused_optimizer"] = workload.config.optimizer is None
     if optimizer and (workload.live_optimizer or workload.configures_optimizer(model)):
-        implied["lr"] = first_rate(optimizer)
+        implied["lr"] = first_rate(workload.live_optimizer or optimizer)
     elif workload.config.optimizer and "lr" in workload.config.optimizer.args:
         implied["lr"] = workload.config.optimizer.args["lr"]
     if optimizer and optimizer.defaults.get("fused"):
@@ -157,6 +157,8 @@ def inspect_step(workload: Workload, probe: InspectStep) -> StepFacts:
     settings, config = process.apply(probe.settings).replace(compile="none"), workload.config
     device, model = process.device_of(settings), workload.new_model()
     optimizer = _own_optimizer(workload, model)
+    if config.loop == "lightning":
+        model = workload.new_model()  # one that no Trainer holds
     facts: dict[str, Any] = {
         "convolutions": bool(optimizers.convolution_weights(model)),
         "no_fusing": optimizers.why_not_fused(optimizer, model.to(device)) if optimizer else "",

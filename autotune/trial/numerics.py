@@ -24,7 +24,7 @@ _TOLERANCES = {
     "loss": (1e-3, 0.01, 0.05),
     "gradient": (0.01, 0.1, 0.25),
     "weight update": (0.05, 0.25, 0.6),
-    "buffers": (1e-3, 0.01, 0.05),
+    "buffer": (1e-3, 0.01, 0.05),
 }
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 Steps = list[dict[str, Tensor]]
@@ -61,7 +61,7 @@ class _Recorder(Observer):
                 "loss": _joined(loss for loss in losses if loss.numel() == 1),
                 "gradient": _joined(p.grad if p.grad is not None else 0 * p for p, _ in named),
                 "weight update": _joined(p for p, _ in named) - _joined(w for _, w in named),
-                "buffers": _joined(b for b in self.model.buffers() if b.is_floating_point()),
+                "buffer": _joined(b for b in self.model.buffers() if b.is_floating_point()),
             }
         )
         for p, weight in named:
@@ -112,7 +112,7 @@ def _errors(steps: Steps, reference: Steps, scaled: bool) -> dict[str, float]:
     sound = [(s, r) for s, r in pairs if s["gradient"].isfinite().all() or not scaled]
     errors = {}
     for name in _TOLERANCES:
-        chosen = pairs if name in ("loss", "buffers") else sound
+        chosen = pairs if name in ("loss", "buffer") else sound
         if name == "weight update" and len(sound) < len(pairs):
             continue
         worst = 0.0 if chosen else math.inf

@@ -58,7 +58,7 @@ class Ranks:
         self._name = f"autotune/{restarts}/{next(_searches)}"
         self._store, self._local = dist.PrefixStore(self._name, store), local
         self._turn = self._generation = 0
-        self.start_s = 0.0
+        self.start_s, self.starts = 0.0, 0
 
     def _post(self, key: str, value: Any) -> None:
         self._store.set(f"{self._turn}/{key}", pickle.dumps(value))  # type: ignore[arg-type]
@@ -91,7 +91,7 @@ class Ranks:
         self._post("task", (self._generation, probe, timeout_s))
         self._take_part(self._generation, probe, timeout_s)
         answers = [self._fetch(f"answer/{rank}") for rank in range(self._size)]
-        self.start_s = self._local.start_s
+        self.start_s, self.starts = self._local.start_s, self._local.starts
         failures = [answer for answer in answers if isinstance(answer, Failure)]
         if not failures:
             answer: T = answers[0]

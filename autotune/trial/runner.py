@@ -35,6 +35,7 @@ _POLL_S = 0.25
 
 class Runner(Protocol):
     start_s: float  # what it costs to replace the child
+    starts: int
 
     def clock(self) -> float: ...
 
@@ -115,7 +116,7 @@ class LocalRunner:
     other_work = staticmethod(usage.other_work)
 
     def __init__(self, job: Job) -> None:
-        self.start_s = 0.0
+        self.start_s, self.starts = 0.0, 0
         self.group = ""  # under torchrun, the name of the children's process group
         self.called_off: Callable[[], bool] = bool
         self._children: dict[bool, _Child] = {}
@@ -157,7 +158,7 @@ class LocalRunner:
         if failure:
             self._end(kind)
         else:
-            self.start_s = self.clock() - began
+            self.start_s, self.starts = self.clock() - began, self.starts + 1
         return failure
 
     def _wait(self, child: _Child, timeout_s: float) -> Any:

@@ -1,6 +1,7 @@
 """Carries a job, with its lambdas, notebook classes and live objects, into a trial process."""
 
 import ast
+import marshal
 import multiprocessing
 import pickle
 import sys
@@ -55,6 +56,8 @@ def pack(job: Job, path: Path) -> None:
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, types.CodeType):  # cloudpickle would drop its file's name
+                return marshal.loads, (marshal.dumps(item),)
             named = isinstance(item, type | types.FunctionType) and item.__module__ == "__main__"
             if named and getattr(main, item.__qualname__, None) is item:
                 parcel.from_script.append(item)

@@ -25,6 +25,7 @@ class Stopwatch(Observer):
         epoch_samples: float | None,
         *,
         warm_steps: int = 1,
+        cold: bool = False,
         floor: float = 0.0,
         recordings: Callable[[], int] = int,
         on_begin: Callable[[], None] = lambda: None,
@@ -33,6 +34,7 @@ class Stopwatch(Observer):
         self._settings, self._clock, self._window_s = settings, clock, window_s
         self._epoch_samples, self._floor, self._recordings = epoch_samples, floor, recordings
         self._on_begin, self._on_end = on_begin, on_end
+        self._settle_s = window_s * (5 if cold else 0.1)
         self._round = math.lcm(settings.num_workers or 1, settings.accumulate)
         self._steps, self._due, self._warm_steps = 0, 1, warm_steps
         self._created, self._warm_since = clock(0)[0], math.inf
@@ -73,8 +75,8 @@ class Stopwatch(Observer):
     def _warm_up(self, now: float, count: float) -> Next:
         if self._steps == self._warm_steps:
             self._warm_since = now
-        # A slow step is warm after its first run. A quick one is given time to settle.
-        quick = (now - self._created) / self._steps < self._window_s / 10
+        # A step that takes seconds is warm after its first run. Others are given time to settle.
+        quick = (now - self._created) / self._steps < self._settle_s
         settling = quick and now - self._warm_since < self._window_s / 10
         self._warm = self._steps >= self._warm_steps and not settling
         return Next.EPOCH if self._warm else Next.STEP

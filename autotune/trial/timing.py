@@ -54,6 +54,7 @@ def _time(run: Run, loop: Loop, window_s: float, floor: float = 0.0) -> Timing:
         None if fixed else run.workload.epoch_samples,
         # An optimizer sets itself up in its first update, and a worker in its first batches.
         warm_steps=max(warm_steps, settings.accumulate, 2 * workers * settings.persistent_workers),
+        cold=run.step is None,
         floor=floor,
         recordings=lambda: run.recordings,
         on_begin=lambda: meters.append(Meter(describing.gpu_uuid(device))),
