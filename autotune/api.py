@@ -3,14 +3,14 @@
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import optuna
 
 from autotune import config, documents, tuned
-from autotune.config import Job
+from autotune.config import Config, Job
 from autotune.errors import ConfigError, WorkloadError, warn
 from autotune.machine import resources
 from autotune.records import Diagnosis, Event, Trial
@@ -166,6 +166,10 @@ def _search(bench: Bench, output: Source | None, resume: bool) -> Result:
     return Result(outcome, search.trials.journal.detached(), name)
 
 
+def _with_config(result: Result, config: Config) -> Result:
+    return replace(result, outcome=replace(result.outcome, config=config))
+
+
 def search(
     config: Source | Job | None = None,
     /,
@@ -188,8 +192,14 @@ def search(
         )
     if output and is_first_rank():
         documents.check_writable(Path(output))
-    result = _on_a_bench(job, progress, began, lambda bench: _search(bench, output, resume))
-    if result.outcome.tuned.checks.learning == "skipped" and not progress:
+
+    def work(bench: Bench) -> Result:
+        """Without the user's objects, since under torchrun the result goes to every rank."""
+        found = _search(bench, output, resume)
+        return _with_config(found, Config.model_construct())
+
+    result = _with_config(_on_a_bench(job, progress, began, work), job.config)
+    if result.outcome.tuned.checks.learning == "skipped" and is_first_rank():
         warn(f"The batch size is now {result.settings.batch_size}, and the learning check is off.")
     return result
 

@@ -5,6 +5,7 @@ import enum
 import json
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata, resources
@@ -47,6 +48,7 @@ def _say(message: object) -> None:
 def _exiting() -> Iterator[None]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    warnings.showwarning = lambda message, *_, **__: _say(message)
     try:
         yield
     except (ConfigError, WorkloadError) as error:

@@ -67,7 +67,7 @@ class Cache:
         rows = len(self.dataset)
         self._filled = np.zeros(rows, bool)
         self._sized = False
-        self.borrowed = False
+        self.borrowed, self.rechecks = False, 0
         self.miss_share = 1.0  # in the last epoch
         self.store: stores.Columns | stores.Packed
         if packed or self._collate is not default_collate:
@@ -96,7 +96,7 @@ class Cache:
         full = self._filled.all()
         known: Any = range(len(self._filled)) if full else np.flatnonzero(self._filled)
         rows = [int(row) for row in self._picker.choices(known, k=min(_RECHECKED_ROWS, len(known)))]
-        before = watch.global_generators()
+        before, self.rechecks = watch.global_generators(), self.rechecks + 1
         try:
             same = all(self.store.holds([row], watch.read(self.dataset, [row])) for row in rows)
         except Exception as error:  # it may need what only a worker sets up

@@ -117,7 +117,7 @@ class Loader:
             if self.cache and not borrowed and self._changes > 1:
                 self._stop_caching("it keeps changing between epochs, or is random")
                 return self._notice_changes()
-        elif self.cache and not self.cache.borrowed:
+        elif self.cache and self.cache.rechecks == 1:  # a first read here may set attributes
             known, state = state, self._fingerprint()
             self._avoid_sharing(known, state)
         self._state = state

@@ -10,6 +10,7 @@ import socket
 import time
 import types
 from collections.abc import Iterable
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,8 @@ class Fingerprint(pickle.Pickler):
         self.digest = digest.hexdigest()
 
     def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, PurePath):  # a dataset may hold millions
+            return _node, (str(item),)
         # As the state, not an argument, so that a cycle through this object ends.
         return NotImplemented if item is _node else (_node, (), [self._contents(item)])
 

@@ -115,6 +115,8 @@ def inspect(
     baseline, timing = trials[-1].settings, trials[-1].timing
     assert timing
     step = bench.require(probes.InspectStep(baseline))
+    if not step.accepts_one:  # then the job as written may fail on its own last batch
+        bench.require(probes.Rehearse(baseline))
     bench.stage("Timing the loader and the step apart")
     split = bench.require(probes.SplitTime(baseline, bench.window_s * 0.7, timing.samples_per_s))
     facts = Facts(machine, setup, data, step, baseline, timing, split, bench.config.loop)

@@ -177,8 +177,7 @@ class Search:
             if not bench.config.learning_check:
                 bench.note(
                     f"The learning check is off: nothing shows that batch {best.batch_size}, with "
-                    "its scaled rate, learns as well as yours.",
-                    True,
+                    "its scaled rate, learns as well as yours."
                 )
         measured = confirmation.measured(best)
         after = self._diagnose(best, measured.samples_per_s) if finished else None

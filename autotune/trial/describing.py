@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autotune.config import Reference
 from autotune.errors import ConfigError
 from autotune.records import Setup, StepFacts
 from autotune.runtime import distributed, nest, optimizers, private, process, source
@@ -35,7 +36,10 @@ def _digest(*parts: Any) -> str:
 def _sources(workload: Workload) -> str:
     files = {vars(m).get("__file__") for m in list(sys.modules.values()) if hasattr(m, "__dict__")}
     ours = str(Path(__file__).parents[1])
-    paths = [Path(f) for f in (*files, workload.parcel.script) if isinstance(f, str)]
+    given = [value for _, value in workload.config if isinstance(value, Reference)]
+    if not all(isinstance(reference.factory, str) for reference in given):
+        files.add(workload.parcel.script)
+    paths = [Path(file) for file in files if isinstance(file, str)]
     users = {p for p in paths if source.is_users(str(p)) and not str(p).startswith(ours)}
     code = [f.__code__.co_code for f in workload.parcel.from_script if hasattr(f, "__code__")]
     return _digest(
@@ -50,7 +54,10 @@ def _identity(workload: Workload, model: nn.Module, optimizer: Any) -> dict[str,
         for name, p in model.named_parameters()
     ]
     dataset = workload.dataset
-    layout = [(t.shape[1:], t.dtype) for t in getattr(dataset, "tensors", ()) if nest.is_tensor(t)]
+    layout: list[Any] = []
+    with suppress(Exception):  # a stream has no first row, and a key need not be a number
+        nest.flatten(dataset[0], layout, lambda part: hasattr(part, "shape"))
+    layout = [(tuple(part.shape), str(part.dtype)) for part in layout]
     step = config.step or config.loss or config.update
     options = {k: v for k, v in getattr(optimizer, "defaults", {}).items() if k not in _FLAGS}
     return {

@@ -76,8 +76,9 @@ class _Child:
 
     def ask(self, probe: Probe[Any]) -> None:
         assert self.process.stdin
-        with suppress(OSError):  # its death is noticed while waiting
+        with suppress(OSError):
             os.truncate(self._log, 0)
+        with suppress(OSError):  # its death is noticed while waiting
             pickle.dump(probe, self.process.stdin)
             self.process.stdin.flush()
 
