@@ -146,6 +146,7 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     rows = [
         [name, text.duration(seconds), f"{seconds / split.total_s:.0%}" if split.total_s else ""]
         for name, seconds in text.parts(split).items()
+        if seconds
     ]
     screen.table(["Part", f"Per batch of {split.batch_size}", "Of the whole"], rows)
     screen.say(text.PARTS_OVERLAP, "dim")

@@ -33,7 +33,7 @@ class _Packer(pickle.Pickler):
             return NotImplemented
         # Only this tensor's values: torch would pickle all the storage that it is a view of.
         flat = item.detach().to("cpu").clone(memory_format=torch.contiguous_format).view(-1)
-        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
         return _tensor, (data, str(item.dtype)[6:], tuple(item.shape), str(item.device))
 
 

@@ -109,7 +109,7 @@ def _data(case: _Case) -> Iterator[str]:
         yield (
             f"Workers share one core of the {facts.machine.cores} after they fork, so more workers "
             "add nothing. `reset_affinity: true` gives them the job's cores back."
-            + case.result("reset_affinity", "With it they ran {:.2f}x as fast.")
+            + case.result("reset_affinity", "With it they load {:.2f}x as fast.")
         )
     elif "workers" in case.tried:
         yield f"With workers the job ran at {case.tried['workers']:.2f}x the speed."

@@ -38,7 +38,8 @@ def _experiments(facts: Facts) -> dict[str, Settings]:
             num_workers=count, persistent_workers=True, num_threads=threads
         )
         if facts.data.worker_cores == 1 < cores and facts.machine.sets_affinity:
-            found["reset_affinity"] = found["workers"].replace(reset_affinity=True)
+            found["one core"] = found.pop("workers")
+            found["reset_affinity"] = found["one core"].replace(reset_affinity=True)
     return found
 
 
@@ -51,11 +52,14 @@ def diagnose(bench: Bench, machine: Machine) -> Diagnosis:
         timeout_s = (
             inspection.worker_timeout_s(bench, facts.setup, facts.data) + 20 * facts.split.total_s
         )
-        timing = bench.runner.run(probes.Time(settings, bench.window_s), timeout_s)
+        alone = name in ("one core", "reset_affinity")
+        timing = bench.runner.run(
+            probes.Time(settings, bench.window_s, loader_alone=alone), timeout_s
+        )
         if isinstance(timing, Timing):
             tried[name] = timing.samples_per_s / facts.timing.samples_per_s
-    if "reset_affinity" in tried and "workers" in tried:
-        tried["reset_affinity"] /= tried["workers"]
+    if (freed := tried.pop("reset_affinity", None)) and "one core" in tried:
+        tried["reset_affinity"] = freed / tried["one core"]
     return diagnosis.diagnose(facts, facts.baseline, facts.split, tried)
 
 

@@ -63,6 +63,7 @@ class Time(Probe[Timing]):
     window_s: float
     floor: float = 0.0  # samples per second, below which the trial is cut short
     rows: int | None = None  # time a cache of only so many rows
+    loader_alone: bool = False
 
 
 @dataclass(frozen=True)

@@ -105,8 +105,21 @@ def _fill(workload: Workload, settings: Settings, rows: int | None) -> tuple[Any
     return dataset, (time.perf_counter() - began) * whole / len(dataset)
 
 
+def _loader_alone(
+    workload: Workload, settings: Settings, window_s: float, rows: int | None
+) -> Timing:
+    if settings.cache != "device":  # the copy is timed apart
+        settings = settings.replace(device="cpu", cuda_graph=False)
+    data, _ = _fill(workload, settings, rows)
+    changes = _PLAIN_ORDER if isinstance(data, Part) else None
+    run = Run(workload, settings, torch.nn.Module(), data, loader_changes=changes)
+    return _time(run, loops.loader_alone, window_s)
+
+
 def measure(workload: Workload, probe: Time) -> Timing:
     settings = probe.settings
+    if probe.loader_alone:
+        return _loader_alone(workload, settings, probe.window_s, probe.rows)
     workload.release_gpu_memory(settings)
     data, fill_s = _fill(workload, settings, probe.rows)
     run = _warm_run(workload, settings, data)
@@ -141,13 +154,9 @@ def _copy_s(workload: Workload, settings: Settings) -> float:
 def split(workload: Workload, probe: SplitTime) -> Split:
     settings, size = probe.settings, probe.settings.batch_size
     batch_samples = size * distributed.world_size()
-    on_host = (
-        settings if settings.cache == "device" else settings.replace(device="cpu", cuda_graph=False)
+    loader_s = (
+        batch_samples / _loader_alone(workload, settings, probe.window_s, probe.rows).samples_per_s
     )
-    data, _ = _fill(workload, on_host, probe.rows)
-    changes = _PLAIN_ORDER if isinstance(data, Part) else None
-    run = Run(workload, on_host, torch.nn.Module(), data, loader_changes=changes)
-    loader_s = batch_samples / _time(run, loops.loader_alone, probe.window_s).samples_per_s
     step_s, fixed_s = _step_s(workload, settings, probe.window_s), None
     if settings.compile == "none" and not workload.own_batches:
         other = max(2, size // 4) if size > 2 else 3 - size
