@@ -364,7 +364,7 @@ def test_an_interrupted_search_gives_only_what_was_checked(count):
     with pytest.raises(KeyboardInterrupt):
         search.run()
     outcome, checked = search.so_far(), machine.asked[:-1]
-    assert (outcome is None) == (count < 5)
+    assert (outcome is None) == (count < 7)
     if outcome:
         assert not outcome.tuned.measured.confirmed
         compared = [p.settings.fused_optimizer for p in checked if isinstance(p, probes.Compare)]

@@ -44,7 +44,9 @@ class Batches:
         fastest = trials.rate(plain if trials.works(plain) else self._same)
         for settings in space.other_batches(plain):
             needed = space.must_change and not rungs
-            spent = 2 * trials.cost_s(settings) > self._bench.left_s(share)
+            spent = 2 * trials.cost_s(settings) > self._bench.left_s(
+                share if rungs else self._share
+            )
             if not needed and (
                 spent or (not listed and (idle >= 2 or settings.batch_scale > most_scale))
             ):
@@ -73,9 +75,15 @@ class Batches:
             fastest = max(fastest, trials.rate(settings))
         return rungs
 
-    def _refined(self, settings: Settings, names: tuple[str, ...] = ()) -> Settings:
-        climb = Climb(self._trials, self._checks, settings, self._share)
+    def _part(self, fraction: float) -> float:
+        """The share of the budget at which so much of this stage's remaining time is gone."""
+        bench = self._bench
+        return (bench.elapsed_s + fraction * bench.left_s(self._share)) / bench.budget_s
+
+    def _refined(self, settings: Settings, fraction: float, *names: str) -> Settings:
+        climb = Climb(self._trials, self._checks, settings, self._part(fraction))
         climb.sweep(("num_workers", "num_threads", *names))
+        climb.share = self._share
         if self._same.compile != settings.compile:
             climb.challenge(self._space.fit(climb.best, compile=self._same.compile))
         return climb.best
@@ -86,8 +94,8 @@ class Batches:
     def choose(self) -> None:
         if self._bench.config.learning_check:
             self._choose_checked()
-        elif rungs := self._ladder(self._share, float("inf")):
-            best = self._refined(max(rungs, key=self._trials.score), ("autocast", "device"))
+        elif rungs := self._ladder(self._part(0.7), float("inf")):
+            best = self._refined(max(rungs, key=self._trials.score), 0.6, "autocast", "device")
             if self._space.must_change or self._gain(best) >= LEAST_GAIN:
                 self.best = best
         if self._space.must_change and self.best is None:
@@ -100,10 +108,9 @@ class Batches:
 
     def _choose_checked(self) -> None:
         bench, space, trials = self._bench, self._space, self._trials
-        spent = bench.elapsed_s / bench.budget_s
         planned = Learning(trials, self._same, self._share)
         most = float("inf") if planned.whole else PARTIAL_LIMIT
-        rungs = self._ladder(spent + (self._share - spent) / 4, most)
+        rungs = self._ladder(self._part(0.25), most)
         learning = Learning(trials, self._same, self._share)
         self.curves = learning.curves
         for rung in rungs:
@@ -117,10 +124,9 @@ class Batches:
                 problem = (
                     problem or "a check of part of the job allows at most twice your batch size"
                 )
-            settings = rung if problem else self._refined(rung)
+            settings = rung if problem else self._refined(rung, 0.08)
             if not needed and self._gain(settings, self.best) < LEAST_GAIN:
                 continue
-            bench.stage(f"Checking that batch {settings.batch_size} learns as well")
             verdict = problem or learning.judge(settings)
             if isinstance(verdict, Settings):
                 self.best = verdict

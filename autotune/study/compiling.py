@@ -61,10 +61,10 @@ def try_compiling(climb: Climb, share: float) -> None:
             continue
         # A compilation that overruns costs a new trial process too.
         left_s = bench.left_s(climb.share if tried else share) - bench.runner.start_s
-        needed_s = trials.cost_s(settings) * (1.5 if tried else 0.7)
+        needed_s = trials.cost_s(settings) * (1.5 if tried else 0.6)
         if key(settings) not in trials.known and left_s < needed_s:
             untimed(mode, "there was no time left", 2 * needed_s + _COLD_COMPILER_S * (not tried))
-            continue
+            return
         bench.stage(f"Compiling the step ({mode})")
         won = climb.challenge(settings, timeout_s=max(left_s, 1.0))
         if not won and _lost_on_setup(climb, settings):

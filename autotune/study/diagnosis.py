@@ -62,7 +62,7 @@ def _evidence(case: _Case) -> Iterator[str]:
             winner = "beats" if case.tried["cpu"] > 1 else "does not beat"
             yield f"The CPU {winner} the GPU here: it runs at {case.tried['cpu']:.2f}x the speed."
     elif case.bottleneck == "compute":
-        growth = f", and only {fixed} of it stays when the batch shrinks" if fixed else ""
+        growth = f", and {fixed} of it stays when the batch shrinks" if fixed else ""
         yield (
             f"The job is bound by compute: the step is {min(1, split.step_s / split.total_s):.0%} "
             f"of the time{growth}. Only lower precision, compiled kernels, a smaller model or "
@@ -121,7 +121,8 @@ def _waits(case: _Case) -> Iterator[str]:
         if case.settings.on_cuda
         else "reads a tensor's value, which would wait for a GPU"
     )
-    for line in case.facts.step.waits[:3]:
+    harmless = not case.settings.on_cuda and case.facts.loop != "autotune"
+    for line in () if harmless else case.facts.step.waits[:3]:
         yield (
             f"{line} {effect}, and keeps the step from being replayed. "
             "Return the tensor, and read it outside the step."

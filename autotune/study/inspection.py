@@ -119,5 +119,11 @@ def inspect(
         bench.require(probes.Rehearse(baseline))
     bench.stage("Timing the loader and the step apart")
     split = bench.require(probes.SplitTime(baseline, bench.window_s * 0.7, timing.samples_per_s))
+    if 4 * split.total_s < 0.05 * bench.budget_s:
+        # A new process is slow for its first seconds, while its memory is paged in.
+        again = bench.require(probes.Time(baseline, bench.window_s))
+        split = replace(split, total_s=split.total_s * timing.samples_per_s / again.samples_per_s)
+        timing = replace(timing, samples_per_s=again.samples_per_s)
+        trials[-1] = replace(trials[-1], timing=timing)
     facts = Facts(machine, setup, data, step, baseline, timing, split, bench.config.loop)
     return replace(facts, data=_inspect_workers(bench, facts, trials)), trials

@@ -138,6 +138,7 @@ class Learning:
     def judge(self, settings: Settings, most_seeds: int = _MOST_SEEDS) -> Settings | str:
         """The settings with a rate that passes, or what counts against them."""
         space, tolerance = self._space, self._bench.config.loss_tolerance
+        self._bench.stage(f"Checking that batch {settings.batch_size} learns as well")
         runs: dict[Settings, list[Curve]] = {space.with_rate(settings, r): [] for r in space.rules}
         found: dict[Settings, Comparison] = {}
         for seed in range(most_seeds):

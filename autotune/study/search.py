@@ -38,9 +38,10 @@ class Search:
         trials, space, checks = self.trials, self.trials.space, self._checks
         self._home = self._find_home()
         changes_batch = bool(space.other_batches(self._home))
-        learns = changes_batch and bench.config.learning_check and space.job_samples
+        unchecked = not bench.config.learning_check
+        roomy = space.must_change or (changes_batch and (space.job_samples or unchecked))
         # The shares of the budget at which each stage must be over.
-        same_batch = 0.5 if learns else 0.62 if changes_batch else 0.8
+        same_batch = 0.5 if roomy else 0.62 if changes_batch else 0.8
         climb = self._climb = Climb(trials, checks, self._home, same_batch - 0.1)
         bench.stage("Trying settings")
         self._reserve()

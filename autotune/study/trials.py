@@ -15,7 +15,7 @@ from autotune.study.space import Space
 from autotune.trial import probes
 
 _USUAL_NOISE = 0.04
-_COMPILE_S, _COMPILE_OPERATION_S = 4.0, 0.12  # a guess at a first compilation
+_COMPILE_S, _COMPILE_OPERATION_S = 4.0, 0.2  # a guess at a first compilation
 
 
 @dataclass
