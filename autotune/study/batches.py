@@ -108,10 +108,11 @@ class Batches:
 
     def _choose_checked(self) -> None:
         bench, space, trials = self._bench, self._space, self._trials
-        planned = Learning(trials, self._same, self._share)
+        reference = self._fastest_reference()
+        planned = Learning(trials, reference, self._share)
         most = float("inf") if planned.whole else PARTIAL_LIMIT
         rungs = self._ladder(self._part(0.25), most)
-        learning = Learning(trials, self._same, self._share)
+        learning = Learning(trials, reference, self._share)
         self.curves = learning.curves
         for rung in rungs:
             # Compiling is expected to gain less here than it did at the user's size.
@@ -141,6 +142,13 @@ class Batches:
                 break
         if learning.curves:
             bench.note(learning.coverage())
+
+    def _fastest_reference(self) -> Settings:
+        """A compilation that does not pay for one short job does for several runs of it."""
+        trials = self._trials
+        compiled = [self._same.replace(compile=mode) for mode in self._space.values("compile")]
+        fastest = max([self._same, *filter(trials.works, compiled)], key=trials.rate)
+        return self._same if self._checks.problem(fastest) else fastest
 
     def _compile_gain(self) -> float:
         plain = self._same.replace(compile="none")
