@@ -19,8 +19,9 @@ from autotune.report.terminal import Progress
 from autotune.settings import Settings
 from autotune.study import examine, inspection
 from autotune.study.bench import Bench
+from autotune.study.journal import fingerprint
 from autotune.study.outcome import Outcome, Verification
-from autotune.study.search import Search, fingerprint
+from autotune.study.search import Search
 from autotune.trial.runner import INSIDE, LocalRunner
 
 T = TypeVar("T")
@@ -236,12 +237,11 @@ def load_or_search(
 
     def work(bench: Bench) -> Settings:
         if saved:
-            causes = tuned.machine_changes(saved) + ["it is unconfirmed"] * (
-                not saved.measured.confirmed
-            )
+            confirmed = saved.measured.confirmed
+            causes = tuned.machine_changes(saved) if confirmed else ["it is unconfirmed"]
             if not causes:
                 setup = inspection.find_setup(bench)
-                now = fingerprint(bench, setup)
+                now = fingerprint(bench.config, setup)
                 causes = [f"the {k} changed" for k, v in now.items() if saved.workload.get(k) != v]
             if not causes:
                 return saved.settings

@@ -104,7 +104,6 @@ CASES = [({"batch_size": n}, *v[1:]) for n, v in FAULTS.items()]
 CASES += [({"num_workers": n}, *v[1:]) for n, v in IN_WORKERS.items()]
 
 
-@pytest.mark.xdist_group("faults")
 @pytest.mark.parametrize(("settings", "kind", "words"), CASES)
 def test_a_fault_is_named_and_the_next_trial_runs(runner, monkeypatch, settings, kind, words):
     assert isinstance(timed(runner), Timing)
@@ -116,12 +115,10 @@ def test_a_fault_is_named_and_the_next_trial_runs(runner, monkeypatch, settings,
     assert isinstance(timed(runner), Timing)
 
 
-@pytest.mark.xdist_group("faults")
 def test_what_the_users_code_prints_or_reads_does_no_harm(runner):
     assert isinstance(timed(runner, batch_size=32), Timing)
 
 
-@pytest.mark.xdist_group("faults")
 def test_one_trials_threads_do_not_leak_into_the_next(runner):
     before = runner.run(probes.Describe(Settings()), 120).threads
     assert timed(runner, num_threads=before + 1).usage.memory_bytes > 2**26

@@ -613,3 +613,11 @@ def test_a_dataset_that_holds_cuda_tensors(device, cache):
     for dataset in (TensorDataset(column), Rows(sample=lambda n: (column[n], n))):
         assert_like_dataloader(dataset, settings, {"shuffle": True}.copy)
         assert {batch[0].device.type for batch in make_loader(dataset, settings)} == {device}
+
+
+def test_a_cached_subset_of_tensors_is_served_without_a_copy_of_them():
+    rows = torch.arange(20.0)
+    dataset = Subset(Subset(TensorDataset(rows), range(5, 20)), [3, -1, 0, 7])
+    loader = make_loader(dataset, Settings(batch_size=3, cache="memory"))
+    assert [batch.tolist() for (batch,) in loader] == [[8, 19, 5], [12]]
+    assert loader.cache.store._columns[0] is rows

@@ -432,3 +432,19 @@ def test_the_interval_of_a_ratio_covers_the_truth():
     estimates = [stats.ratio(readings(2), readings(1)) for _ in range(1000)]
     assert 930 <= sum(e.low <= 2 <= e.high for e in estimates) <= 975
     assert stats.ratio([2.0], [1.0]).low == 0
+
+
+def test_a_baseline_that_raises_only_later_still_fails_the_search():
+    def fault(probe):
+        plain = isinstance(probe, probes.Time) and probe.settings == Settings()
+        return Failure("error", "row 900 is corrupt") if plain and machine.now > 10 else None
+
+    machine = Scripted(fault=fault)
+    with pytest.raises(WorkloadError, match="row 900"):
+        machine.search()
+
+
+def test_every_trial_but_the_baseline_holds_the_pins():
+    pins = {"cache": "memory", "compile": "traced", "num_threads": 2}
+    outcome = Scripted(Job(sample_s=1e-3)).search(search=pins)
+    assert {trial.settings.only(tuple(pins)) for trial in outcome.trials[1:]} == {(*pins.values(),)}

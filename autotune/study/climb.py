@@ -103,8 +103,8 @@ class Climb(Champion):
 
     def choose_filling_workers(self) -> None:
         """Under a cache, the workers are the best ones without it: they fill it."""
-        plain, trials = self.space.fit(self.best, cache="none", compile="none"), self.trials
-        if self.best.cache == "none" or len(self.space.values("num_workers")) < 2 or not plain:
+        plain, trials = self.with_offered(cache="none", compile="none"), self.trials
+        if len(self.space.values("num_workers")) < 2 or not plain or plain.cache == self.best.cache:
             return
         if key(plain) not in trials.known and self.affords(4 * trials.cost_s(plain)):
             trials.record(trials.first(plain))

@@ -87,23 +87,26 @@ class Champion:
             gain = self._duel(settings, margin, hints)
         if gain > margin and (failure := self.checks.problem(settings)):
             trials.reject(settings, failure.reason, failure.kind)
+        self._settle(settings, gain, gain > margin, news)
         if new:
             trials.record(known.trial)
-        changed = [name for name in settings.changes_from(best) if name in self.space.choices]
+        return self.best is settings
+
+    def _settle(self, settings: Settings, gain: float, won: bool, news: bool) -> None:
+        best, space = self.best, self.space
+        changed = [name for name in settings.changes_from(best) if name in space.choices]
         if "num_workers" in changed and not set(changed) - {*WORKERS, "num_threads", "pin_memory"}:
             changed = ["num_workers"]
-        if not trials.works(settings):
-            self._learn_from(known.trial, changed if news else [])
-            return False
-        back = len(changed) == 1 and changed[0] not in settings.changes_from(self.space.baseline)
-        if len(changed) == 1 and (back or gain > margin):
+        if not self.trials.works(settings):
+            self._learn_from(self.trials.known[key(settings)].trial, changed if news else [])
+            return
+        back = len(changed) == 1 and changed[0] not in settings.changes_from(space.baseline)
+        if len(changed) == 1 and (back or won) and math.isfinite(gain):
             self.worth[changed[0]] = math.exp(-gain if back else gain)
-        if gain > margin:
+        if won:
             self.best, self.gained = settings, self.gained + min(gain, 10)
-            self._gains[key(best), key(settings)] = [
-                -g for g in self._gains[key(settings), key(best)]
-            ]
-        return gain > margin
+            gains = self._gains[key(settings), key(best)]
+            self._gains[key(best), key(settings)] = [-each for each in gains]
 
     def _learn_from(self, trial: Trial, changed: list[str]) -> None:
         space = self.space

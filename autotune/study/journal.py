@@ -18,6 +18,7 @@ from autotune.config import Config, Reference
 from autotune.errors import ConfigError
 from autotune.machine import resources
 from autotune.records import Facts, Setup, Trial
+from autotune.settings import spell
 
 VERSION = 1
 _NAME = "autotune"
@@ -47,14 +48,23 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | list | tuple | None) else type(value)
 
 
-def config_digest(config: Config) -> str:
+def _digest(config: Config) -> str:
     return hashlib.sha256(repr(_plain(config)).encode()).hexdigest()[:12]
+
+
+def fingerprint(config: Config, setup: Setup) -> dict[str, object]:
+    """What a tuned file keeps of the workload."""
+    implied = setup.implied
+    read = ", ".join(
+        f"{name}: {spell(implied[name])}" for name in ("batch_size", "lr") if name in implied
+    )
+    return {**setup.identity, "config": f"{_digest(config)} {read}".strip()}
 
 
 def _stamp(config: Config, setup: Setup) -> dict[str, Any]:
     return {
         "version of autotune": VERSION,
-        "config": config_digest(config),
+        "config": _digest(config),
         "code": setup.sources,
         "model or dataset": setup.identity,
         "machine": resources.identity(),

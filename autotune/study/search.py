@@ -1,12 +1,11 @@
 """A whole search: its stages in order, and the tuned file that they add up to."""
 
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 from autotune.machine import resources
-from autotune.records import Diagnosis, Machine, Setup, Split, Trial
-from autotune.settings import WORKERS, Settings, spell
+from autotune.records import Diagnosis, Machine, Split, Trial
+from autotune.settings import WORKERS, Settings
 from autotune.study import diagnosis, inspection
 from autotune.study.batches import LEAST_GAIN, Batches
 from autotune.study.bench import Bench, budget_of
@@ -14,8 +13,9 @@ from autotune.study.checks import Checks, needs_numerics
 from autotune.study.climb import Climb
 from autotune.study.compiling import share_before_compiling, try_compiling
 from autotune.study.confirm import FEWEST_ROUNDS, Confirmation
-from autotune.study.journal import Journal, config_digest
+from autotune.study.journal import Journal, fingerprint
 from autotune.study.outcome import Outcome
+from autotune.study.pins import find_home
 from autotune.study.space import Space
 from autotune.study.trials import Trials, key
 from autotune.trial import probes
@@ -36,7 +36,7 @@ class Search:
         bench = self._bench
         self._prepare(path, resume)
         trials, space, checks = self.trials, self.trials.space, self._checks
-        self._home = self._find_home()
+        self._home = find_home(trials, checks)
         changes_batch = bool(space.other_batches(self._home))
         unchecked = not bench.config.learning_check
         roomy = space.must_change or (changes_batch and (space.job_samples or unchecked))
@@ -101,37 +101,6 @@ class Search:
             self.trials.record(trial)
         self._checks = Checks(self.trials)
 
-    def _try(self, settings: Settings) -> Trial:
-        trials = self.trials
-        if key(settings) in trials.known:
-            return self._checks.checked(trials.known[key(settings)].trial)
-        timeout_s = self._bench.patience_s * (
-            settings.compile != "none" or settings.autocast != "none"
-        )
-        trials.record(trial := self._checks.checked(trials.first(settings, 0, timeout_s)))
-        return trial
-
-    def _find_home(self) -> Settings:
-        """What the search falls back to: the baseline, with the pins."""
-        space, baseline = self.trials.space, self.trials.space.baseline
-        trial = None
-        for settings in islice(space.homes(), 8):
-            if (trial := self._try(settings)).status == "ok":
-                return settings
-        if trial is None:
-            names = ", ".join(f"search.{name}" for name in space.limits)
-            raise self._bench.config_error(f"{names}: cannot run together. Remove one of them.")
-        pins = {k: v for k, v in trial.settings.changes_from(baseline).items() if k in space.limits}
-        for name, value in pins.items() if len(pins) > 1 else ():
-            alone = space.fit(baseline, **{name: value})
-            if alone and (single := self._try(alone)).status != "ok":
-                trial, pins = single, {name: value}
-                break
-        named = " and ".join(f"search.{name}: {spell(value)}" for name, value in pins.items())
-        raise self._bench.config_error(
-            f"{named} cannot be used: {trial.reason.rstrip('.')}. Remove the pin, or the cause."
-        )
-
     def _reserve(self) -> None:
         assert self._climb
         round_s = sum(map(self.trials.cost_s, (self.trials.space.baseline, self._climb.best)))
@@ -189,7 +158,7 @@ class Search:
             checks=self._passed(best),
             same_batch=other if best.batch_scale != 1 else None,
             machine=resources.identity(),
-            workload=fingerprint(bench, facts.setup),
+            workload=fingerprint(bench.config, facts.setup),
             notes=bench.notes,
         )
         timing = trials.known[key(best)].trial.timing
@@ -226,12 +195,3 @@ class Search:
         probe = probes.SplitTime(best, bench.window_s * 0.7, rate, trials.cache_rows)
         split = bench.runner.run(probe, trials.timeout_s(best, 3 * trials.cost_s(best)))
         return diagnosis.diagnose(facts, best, split) if isinstance(split, Split) else None
-
-
-def fingerprint(bench: Bench, setup: Setup) -> dict[str, object]:
-    """What a tuned file keeps of the workload."""
-    implied = setup.implied
-    read = ", ".join(
-        f"{name}: {spell(implied[name])}" for name in ("batch_size", "lr") if name in implied
-    )
-    return {**setup.identity, "config": f"{config_digest(bench.config)} {read}".strip()}

@@ -192,8 +192,10 @@ class Trials:
         """Another reading, for a comparison side by side. None if it failed this time."""
         timing = self._time(settings, 0.0, self.timeout_s(settings, self.cost_s(settings)))
         if isinstance(timing, Failure):
-            if settings != self.space.baseline:
+            if key(settings) != key(self.space.baseline):
                 self.reject(settings, f"it failed when timed again: {timing.reason}")
+            elif timing.kind == "error":
+                raise self.bench.fatal(timing)
             return None
         rates = self.known[key(settings)].rates
         self._jitter.append(abs(math.log(timing.samples_per_s / rates[-1])))

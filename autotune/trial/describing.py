@@ -36,7 +36,7 @@ def _digest(*parts: Any) -> str:
 def _sources(workload: Workload) -> str:
     files = {vars(m).get("__file__") for m in list(sys.modules.values()) if hasattr(m, "__dict__")}
     ours = str(Path(__file__).parents[1])
-    given = [value for _, value in workload.config if isinstance(value, Reference)]
+    given = [value for _, value in workload.parcel.job.config if isinstance(value, Reference)]
     if not all(isinstance(reference.factory, str) for reference in given):
         files.add(workload.parcel.script)
     paths = [Path(file) for file in files if isinstance(file, str)]
@@ -65,7 +65,7 @@ def _identity(workload: Workload, model: nn.Module, optimizer: Any) -> dict[str,
         "dataset": f"{type(dataset).__name__} {_digest(config.dataset.args, layout)}",
         "samples": workload.epoch_samples,
         "optimizer": f"{type(optimizer).__name__} {_digest(options)}" if optimizer else "own",
-        "step": references.name_of(references.resolve("step", step)) if step else "own",
+        "step": references.name_of(step.factory) if step else "own",
         "loop": config.loop,
     }
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from autotune.errors import ConfigError
 from autotune.runtime import distributed, nest, optimizers, process
 from autotune.runtime.step import TrainStep, make_step
 from autotune.settings import Settings
@@ -158,6 +159,10 @@ def optimizer_for(run: Run) -> tuple[torch.optim.Optimizer, list[Schedule]]:
         each_update = config.scheduler_interval == "update"
         total = run.updates if each_update else run.epochs
         scheduler = references.call("scheduler", config.scheduler, optimizer, total)
+        if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+            raise ConfigError(
+                "scheduler: belongs to another optimizer. Give a function `f(optimizer, total)`."
+            )
         schedules.append(Schedule(scheduler, each_update, total))
     return optimizer, schedules
 

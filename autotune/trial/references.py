@@ -9,15 +9,16 @@ from contextlib import contextmanager
 from functools import partial, reduce
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autotune import documents
-from autotune.config import Reference
+from autotune.config import Config, LoaderConfig, Reference
 from autotune.errors import ConfigError
 
+Part = TypeVar("Part", Config, LoaderConfig)
 GUARD_ADVICE = 'Move the training code under `if __name__ == "__main__":`.'
 _files: dict[Path, ModuleType] = {}
 
@@ -77,7 +78,7 @@ def _import_module(key: str, where: str) -> ModuleType:
         ) from None
 
 
-def resolve(key: str, reference: Reference) -> Any:
+def _resolve(key: str, reference: Reference) -> Any:
     if not isinstance(reference.factory, str):
         return reference.factory
     where, _, name = reference.factory.rpartition(":")
@@ -93,6 +94,17 @@ def resolve(key: str, reference: Reference) -> Any:
         ) from None
 
 
+def resolved(part: Part, prefix: str = "") -> Part:
+    """A copy of a config in which every reference holds the object that it names."""
+    found: dict[str, Any] = {}
+    for key, value in part:
+        if isinstance(value, Reference):
+            found[key] = value.model_copy(update={"factory": _resolve(prefix + key, value)})
+        elif isinstance(value, LoaderConfig):
+            found[key] = resolved(value, f"{key}.")
+    return part.model_copy(update=found)
+
+
 def is_live(target: Any) -> bool:
     """An object itself, as opposed to what builds one."""
     holds_data = hasattr(target, "__getitem__") or hasattr(target, "__iter__")
@@ -102,7 +114,7 @@ def is_live(target: Any) -> bool:
 
 def call(key: str, reference: Reference, *arguments: Any, **named: Any) -> Any:
     """Call a factory, after making sure that a wrong argument reads as a config error."""
-    target, named = resolve(key, reference), {**reference.args, **named}
+    target, named = reference.factory, {**reference.args, **named}
     if is_live(target):
         return target
     try:
@@ -122,7 +134,7 @@ def bound(key: str, reference: Reference | None) -> Any:
     """A step, a loss or a collate function, with its `args`."""
     if reference is None:
         return None
-    target = resolve(key, reference)
+    target = reference.factory
     if isinstance(target, type):
         return call(key, reference)
     if not callable(target):

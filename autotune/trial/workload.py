@@ -61,14 +61,11 @@ def _expose_fresh_generators() -> None:
 class Workload:
     def __init__(self, path: Path) -> None:
         self._path, parcel = path, shipping.unpack(path)
-        self.parcel, self.config = parcel, parcel.job.config
+        self.parcel = parcel
         os.chdir(parcel.job.folder)
         sys.path.insert(0, str(parcel.job.folder))
-        config = self.config
         # All the imports now, so that what a file sets as it loads holds for every trial.
-        for key, reference in [*config, *config.loader]:
-            if isinstance(reference, references.Reference):
-                references.resolve(key, reference)
+        self.config = config = references.resolved(parcel.job.config)
         self._step = references.bound("step", config.step)
         self._loss = references.bound("loss", config.loss)
         self.scratch = path.parent  # removed when the search ends
@@ -143,7 +140,7 @@ class Workload:
         """The dataset as the script's workers would get it: with nothing opened by a first read."""
         if self._held() == self._held_at_first:
             return self.dataset
-        named = isinstance(self.config.dataset.factory, str)
+        named = isinstance(self.parcel.job.config.dataset.factory, str)
         if references.is_live(self.config.dataset.factory) and not named:
             return Loading.of(shipping.read(self._path).job.config.dataset.factory).dataset
         return self.load("dataset").dataset
@@ -186,7 +183,7 @@ class Workload:
         model = references.call("model", self.config.model)
         if not isinstance(model, nn.Module):
             raise ConfigError(f"model: gives a {type(model).__name__}. Return an nn.Module.")
-        if model is references.resolve("model", self.config.model):
+        if model is self.config.model.factory:
             return copy.deepcopy(model)
         return model
 
@@ -198,7 +195,7 @@ class Workload:
 
     @cached_property
     def live_optimizer(self) -> Optimizer | None:
-        target = self.config.optimizer and references.resolve("optimizer", self.config.optimizer)
+        target = self.config.optimizer and self.config.optimizer.factory
         return target if isinstance(target, Optimizer) else None
 
     def optimizer(self, model: nn.Module, lr: float) -> Optimizer:
@@ -207,7 +204,7 @@ class Workload:
             return torch.optim.Adam(model.parameters(), lr)
         if self.live_optimizer:
             return self._copy_of(self.live_optimizer, model, lr)
-        target = references.resolve("optimizer", reference)
+        target = reference.factory
         if inspect.isclass(getattr(target, "func", target)):
             optimizer = references.call("optimizer", reference, model.parameters(), lr=lr)
         else:
@@ -220,7 +217,7 @@ class Workload:
         return optimizer
 
     def _copy_of(self, optimizer: Optimizer, model: nn.Module, lr: float) -> Optimizer:
-        live = references.resolve("model", self.config.model)
+        live = self.config.model.factory
         if not isinstance(live, nn.Module):
             raise ConfigError(
                 "optimizer: is a live object, but `model` is not. Pass the model itself, "
