@@ -337,3 +337,19 @@ def test_fp16_scales_and_skips_overflows_as_it_does_eagerly(settings):
     assert tuned.step.state_dict() == eager.step.state_dict()
     assert tuned.step.state_dict()["scaler"]["scale"] < 65536 / 8
     torch.testing.assert_close(tuned.losses, eager.losses, atol=0.1, rtol=0.02)
+
+
+def test_a_trace_keeps_float32_parts_under_the_scripts_own_autocast():
+    def make():
+        return nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 1, 4), nn.Flatten())
+
+    def exact(model, batch):
+        with torch.autocast("cpu", enabled=False):
+            return regress(model, batch)
+
+    runs = []
+    for mode in ("none", "traced"):
+        with torch.autocast("cpu"):
+            runs.append(train(autotune.Settings(device="cpu", compile=mode), True, make, exact))
+    assert runs[1].step.replay.replays > 8
+    torch.testing.assert_close(runs[1].losses, runs[0].losses, atol=1e-3, rtol=1e-2)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.optim import Optimizer
@@ -73,11 +74,41 @@ def trace(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> torch
 
 
 def build(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
+    """Compiles the graph, and runs it once."""
     from torch import _inductor
 
     # The replay's key already holds every shape and stride.
     built: Any = _inductor.compile(graph, list(inputs), {**_EAGER_RANDOM, "size_asserts": False})
-    return built
+    return _unwrapped(built, inputs)
+
+
+def _unwrapped(built: Callable[..., Any], inputs: list[torch.Tensor]) -> Callable[..., Any]:
+    """The kernels alone, if a run shows that torch's wrappers only pass tensors to and fro.
+
+    The wrappers take a tenth of the smallest models' step.
+    """
+    from torch._inductor.output_code import CompiledFxGraph
+
+    call, called, passed = CompiledFxGraph.__call__, [], []
+
+    def watched(code: Any, given: list[Any]) -> Any:
+        called.append(code.current_callable)
+        passed.extend(given)
+        results = call(code, given)
+        passed.extend(results)
+        return results
+
+    with patch.object(CompiledFxGraph, "__call__", watched):
+        outside = [*inputs, *built(*inputs)]
+    if len(called) != 1 or list(map(id, passed)) != list(map(id, outside)):
+        return built
+    (kernels,) = called
+
+    def run(*tensors: torch.Tensor) -> Any:
+        with without_autograd(), torch._C._DisableAutocast():  # the trace has its own casts
+            return kernels(list(tensors))
+
+    return run
 
 
 def compile_options(mode: str) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def leaving_no_mark(tensors: list[Tensor], device: torch.device) -> Iterator[Non
 
 
 def traced(function: Function, examples: list[Tensor]) -> Function:
-    """Runs `function` once, and returns it compiled, with no Python or autograd left in it."""
+    """Runs `function`, and returns it compiled, with no Python or autograd left in it."""
     copies = [example.detach().clone() for example in examples]
     graph, held = _with_held_tensors_as_inputs(private.trace(function, copies))
     inputs = [*held, *copies]
