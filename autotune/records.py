@@ -109,7 +109,8 @@ class WorkerFacts:
 
 @dataclass(frozen=True)
 class StepFacts:
-    operations: int = 0
+    operations: int = 0  # in forward and backward
+    trained_tensors: int = 0
     convolutions: bool = False
     accepts_one: bool = True
     no_fusing: str = ""

@@ -64,3 +64,18 @@ def test_a_job_bound_by_compute_gets_no_invented_findings():
 
 def test_a_large_optimizer_step_is_not_taken_for_overhead():
     assert diagnose(FACTS, Settings(), replace(HEAVY, fixed_s=0.07)).bottleneck == "compute"
+
+
+def test_the_optimizers_operations_count_as_overhead():
+    facts = replace(FACTS, step=StepFacts(operations=20, trained_tensors=6))
+    slow_core = Split(0.0003, 0, 0.0013, 0.0017, 32, 0.0013)
+    assert diagnose(facts, Settings(), slow_core).bottleneck == "overhead"
+
+
+@pytest.mark.parametrize(
+    ("eager", "step_s", "bottleneck"), [(TINY, 0.0003, "overhead"), (HEAVY, 0.06, "compute")]
+)
+def test_a_compiled_step_is_judged_by_how_the_eager_one_grew(eager, step_s, bottleneck):
+    compiled = replace(eager, loader_s=0, step_s=step_s, total_s=step_s, fixed_s=None)
+    found = diagnose(replace(FACTS, split=eager), Settings(compile="traced"), compiled)
+    assert found.bottleneck == bottleneck

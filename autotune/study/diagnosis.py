@@ -8,6 +8,7 @@ from autotune.settings import Settings
 
 _SMALL_OPERATION_S = 40e-6  # Python and the dispatcher take about this long, or less, for one
 _SMALL_KERNEL_S = 4e-6
+_UPDATE_OPERATIONS = 7  # plain Adam's, for each tensor
 
 
 def _time(seconds: float) -> str:
@@ -16,12 +17,17 @@ def _time(seconds: float) -> str:
 
 def is_overhead(facts: Facts, split: Split) -> bool:
     """Whether most of the step is a cost per operation, which a larger batch does not add to."""
-    operations = facts.step.operations
-    if split.fixed_s is None:
-        return split.step_s < operations * _SMALL_KERNEL_S + 100e-6
-    # The optimizer's operations are not counted, and a trainer has its own fixed cost.
+    step, fixed_s, eager = facts.step, split.fixed_s, facts.split
+    if fixed_s is None and eager.fixed_s is not None:
+        # A compiled step is timed at one size. What grows costs it no more than it cost eagerly.
+        sample_s = (eager.step_s - eager.fixed_s) / eager.batch_size
+        fixed_s = split.step_s - sample_s * split.batch_size
+    if split.fixed_s is None and split.step_s < step.operations * _SMALL_KERNEL_S + 100e-6:
+        return True
+    operations = step.operations + _UPDATE_OPERATIONS * step.trained_tensors
+    # A trainer has its own fixed cost.
     limit_s = 1.5 * operations * _SMALL_OPERATION_S + 2e-3 * (facts.loop != "autotune")
-    return split.fixed_s > 0.45 * split.step_s and split.fixed_s < max(limit_s, 1e-3)
+    return 0.45 * split.step_s < (fixed_s or 0) < max(limit_s, 1e-3)
 
 
 @dataclass(frozen=True)

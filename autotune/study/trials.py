@@ -16,6 +16,7 @@ from autotune.trial import probes
 
 _USUAL_NOISE = 0.04
 _COMPILE_S, _COMPILE_OPERATION_S = 4.0, 0.2  # a guess at a first compilation
+_COMPILE_HEADERS_S = 15.0
 
 
 @dataclass
@@ -113,10 +114,11 @@ class Trials:
     def compile_s(self, settings: Settings) -> float:
         if settings.compile == "none" or settings.only(COMPILED_FOR) in self._compiled:
             return 0.0
-        # The first one also imports the compiler.
+        # The first one also imports the compiler, and on a new machine builds its headers.
         taken = list(self._compiled.values())
         guess_s = _COMPILE_S + _COMPILE_OPERATION_S * self.space.facts.step.operations
-        return max(taken[1:] or [max(seconds / 2, seconds - 3) for seconds in taken] or [guess_s])
+        again = [min(max(s / 2, s - 3), max(guess_s, s - _COMPILE_HEADERS_S)) for s in taken]
+        return max(taken[1:] or again or [guess_s])
 
     def _fill_cost_s(self) -> float:
         facts = self.space.facts

@@ -167,6 +167,7 @@ def inspect_step(workload: Workload, probe: InspectStep) -> StepFacts:
     if config.loop == "lightning":
         model = workload.new_model()  # one that no Trainer holds
     facts: dict[str, Any] = {
+        "trained_tensors": sum(p.requires_grad for p in model.parameters()),
         "convolutions": bool(optimizers.convolution_weights(model)),
         "no_fusing": optimizers.why_not_fused(optimizer, model.to(device)) if optimizer else "",
     }
