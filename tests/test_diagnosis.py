@@ -63,7 +63,8 @@ def test_a_job_bound_by_compute_gets_no_invented_findings():
 
 
 def test_a_large_optimizer_step_is_not_taken_for_overhead():
-    assert diagnose(FACTS, Settings(), replace(HEAVY, fixed_s=0.07)).bottleneck == "compute"
+    found = diagnose(FACTS, Settings(), replace(HEAVY, fixed_s=0.07))
+    assert found.bottleneck == "compute" and "A larger batch spreads it" in found.findings[1]
 
 
 def test_the_optimizers_operations_count_as_overhead():

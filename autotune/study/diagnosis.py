@@ -8,6 +8,7 @@ from autotune.settings import Settings
 
 _SMALL_OPERATION_S = 40e-6  # Python and the dispatcher take about this long, or less, for one
 _SMALL_KERNEL_S = 4e-6
+_MOSTLY = 0.45  # of a step
 _UPDATE_OPERATIONS = 7  # plain Adam's, for each tensor
 
 
@@ -25,9 +26,10 @@ def is_overhead(facts: Facts, split: Split) -> bool:
     if split.fixed_s is None and split.step_s < step.operations * _SMALL_KERNEL_S + 100e-6:
         return True
     operations = step.operations + _UPDATE_OPERATIONS * step.trained_tensors
-    # A trainer has its own fixed cost.
+    # A trainer has its own fixed cost, and so has a meeting of the ranks.
     limit_s = 1.5 * operations * _SMALL_OPERATION_S + 2e-3 * (facts.loop != "autotune")
-    return 0.45 * split.step_s < (fixed_s or 0) < max(limit_s, 1e-3)
+    limit_s += 5e-3 * (facts.setup.world_size > 1)
+    return _MOSTLY * split.step_s < (fixed_s or 0) < max(limit_s, 1e-3)
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,16 @@ def _evidence(case: _Case) -> Iterator[str]:
             yield f"The CPU {winner} the GPU here: it runs at {case.tried['cpu']:.2f}x the speed."
     elif case.bottleneck == "compute":
         growth = f", and {fixed} of it stays when the batch shrinks" if fixed else ""
+        remedy = "Lower precision, compiling, a smaller model or faster hardware can speed it up."
+        if (split.fixed_s or 0) > _MOSTLY * split.step_s:
+            exchange = " and averaging gradients between ranks" * (case.facts.setup.world_size > 1)
+            remedy = (
+                f"That part is work for each weight, such as the update{exchange}. "
+                "A larger batch spreads it over more samples."
+            )
         yield (
             f"The job is bound by compute: the step is {min(1, split.step_s / split.total_s):.0%} "
-            f"of the time{growth}. Only lower precision, compiled kernels, a smaller model or "
-            "faster hardware can speed that up."
+            f"of the time{growth}. {remedy}"
         )
     elif case.bottleneck == "transfer":
         size = case.facts.data.sample_bytes * split.batch_size / 2**20
