@@ -75,6 +75,7 @@ class Pipeline:
         Pipeline(0.01, 0.1, workers=2),
         Pipeline(0.001, 0.001, workers=2, batches=7, start_s=0.1),  # the start is most of an epoch
         Pipeline(0.01, 0.001, workers=2, batches=400, start_s=3),
+        Pipeline(0.001, 0.001, start_s=0.8),  # shuffling millions of rows outlasts the window
         Pipeline(0.001, 0.001, batches=1),
         Pipeline(0.01, 0.001, workers=4, batches=3, start_s=0.05),
         Pipeline(0.0001, 0.0001, pause_s=5, pause_at=700),  # a recording inside the window
@@ -92,3 +93,4 @@ def test_a_slow_trial_is_cut_short():
     slow, fast = Pipeline(0.001, 0.01), Pipeline(0.001, 0.001)
     assert slow.time(floor=2000).cut_short and not fast.time(floor=2000).cut_short
     assert slow.now < 0.6 * fast.now
+    assert not Pipeline(0.001, 0.001, start_s=0.2).time(floor=2000).cut_short

@@ -149,7 +149,9 @@ def _allocator(facts: Facts) -> Candidates:
     usage = facts.timing.usage
     # Its trials need a second process, with a second copy of the dataset.
     room = 3 * usage.memory_bytes < facts.machine.free_bytes / facts.machine.processes
-    return [False, *[True] * (room and usage.paging_share > 0.08)]
+    # A quicker step has no large tensors. What pages there is the shuffling of a long epoch.
+    pages = usage.paging_share > 0.08 and facts.split.total_s > 5e-3
+    return [False, *[True] * (room and pages)]
 
 
 def _why_batch_is_fixed(facts: Facts) -> str:

@@ -59,11 +59,10 @@ class Stopwatch(Observer):
             self._measuring = False
             return Next.EPOCH
         self._lap(now, count)
-        if self._round > 1 and not self._body_samples:
+        if not self._body_samples:  # an epoch's first batch says nothing of the pace
             self._due = self._steps + self._round
             return Next.STEP
-        measured_s = self._body_s if self._round > 1 else now - self._began[0]
-        rate = self.samples_per_s
+        measured_s, rate = self._body_s, self.samples_per_s
         self.cut_short = measured_s > self._window_s / 4 and rate < self._floor
         short_epoch = (self._epoch_samples or math.inf) / rate < 2 * self._window_s
         if self.cut_short or measured_s >= self._window_s * (3 if short_epoch else 1):
