@@ -62,6 +62,12 @@ def test_a_job_bound_by_compute_gets_no_invented_findings():
     assert found.most_gain == 1
 
 
+def test_what_is_already_on_is_not_advised():
+    assert "Lower precision, compiling, a" in diagnose(FACTS, Settings(), HEAVY).findings[1]
+    found = diagnose(FACTS, Settings(autocast="bf16", compile="traced"), HEAVY)
+    assert found.findings[1].endswith(". A smaller model or faster hardware may speed it up.")
+
+
 def test_a_large_optimizer_step_is_not_taken_for_overhead():
     found = diagnose(FACTS, Settings(), replace(HEAVY, fixed_s=0.07))
     assert found.bottleneck == "compute" and "A larger batch spreads it" in found.findings[1]

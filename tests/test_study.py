@@ -73,7 +73,7 @@ def test_it_keeps_to_the_budget_and_repeats_no_trial(seed):
 
 
 def test_a_tiny_job_stops_early():
-    assert Scripted(Job(gains=GAINS, cores=2)).search(search=SAME, budget=600).search_s < 200
+    assert Scripted(Job(gains=GAINS, cores=2)).search(search=SAME, budget=600).search_s < 60
 
 
 def test_a_gain_is_rarely_claimed_where_every_setting_is_the_same():

@@ -69,7 +69,8 @@ def summary(outcome: Outcome) -> list[str]:
     if not changes(outcome):
         short = "" if measured.confirmed else " The search ended before it could confirm that."
         return [f"Keep your settings: they run at {before} samples/s.{short}"]
-    setup = f", after {duration(measured.setup_s)} of set-up" if measured.setup_s >= 0.1 else ""
+    # A script finds the compiler's cache filled, which the search may not have.
+    setup = f", after up to {duration(measured.setup_s)} of set-up" * (measured.setup_s >= 0.1)
     lines = [f"From {before} to {after} samples/s{setup}."]
     if not measured.confirmed:
         lines.append(

@@ -11,6 +11,7 @@ from autotune.trial.probes import Probe
 from autotune.trial.runner import Runner
 
 T = TypeVar("T")
+_AMPLE_BATCHES, _AMPLE_S = 200, 1 / 3  # a reading that has both is long enough
 
 
 class Bench:
@@ -32,6 +33,10 @@ class Bench:
     def left_s(self, share: float) -> float:
         """Until a stage that may run to this share of the budget must end."""
         return min(share * self.budget_s, self.budget_s - self.reserve_s) - self.elapsed_s
+
+    def fit_window(self, batch_s: float) -> None:
+        """A quick job gains little from longer readings, so a large budget need not be spent."""
+        self.window_s = min(self.window_s, max(_AMPLE_S, _AMPLE_BATCHES * batch_s))
 
     def stage(self, text: str) -> None:
         self.emit(Event("stage", text))

@@ -71,7 +71,10 @@ def _evidence(case: _Case) -> Iterator[str]:
             yield f"The CPU {winner} the GPU here: it runs at {case.tried['cpu']:.2f}x the speed."
     elif case.bottleneck == "compute":
         growth = f", and {fixed} of it stays when the batch shrinks" if fixed else ""
-        remedy = "Lower precision, compiling, a smaller model or faster hardware can speed it up."
+        unused = {"lower precision": case.settings.autocast, "compiling": case.settings.compile}
+        ways = [way for way, value in unused.items() if value == "none"]
+        remedy = f"{', '.join([*ways, 'a smaller model'])} or faster hardware may speed it up."
+        remedy = remedy.capitalize()
         if (split.fixed_s or 0) > _MOSTLY * split.step_s:
             exchange = " and averaging gradients between ranks" * (case.facts.setup.world_size > 1)
             remedy = (

@@ -89,6 +89,7 @@ class Search:
             journal, facts = saved
         else:
             facts, first = inspection.inspect(bench, self._machine, setup, baseline)
+        bench.fit_window(facts.split.total_s)
         space = Space(bench, facts)
         self.trials = Trials(
             bench, space, journal if saved else Journal.begin(path, bench.config, facts)
