@@ -309,6 +309,17 @@ def test_the_rule_that_learns_is_the_one_that_is_kept(rule, power):
     assert settings.batch_size == 128 and settings.lr == pytest.approx(1e-3 * 4**power)
 
 
+def test_what_helps_only_uncompiled_is_not_carried_into_a_larger_compiled_batch():
+    def speed(s):
+        one_thread = s.num_threads == 1
+        if s.compile == "traced":
+            return s.batch_size * (8000 if one_thread else 6000)
+        return s.batch_size * (1000 if one_thread == (s.batch_size == 32) else 850)
+
+    settings = Scripted(Job(cores=2), speed=speed).search(budget=300).tuned.settings
+    assert settings.only(("batch_size", "compile", "num_threads")) == (64, "traced", 1)
+
+
 def test_another_batch_size_must_be_a_tenth_faster():
     outcome = Scripted(speed=lambda s: 1000.0 if s.batch_size == 32 else 1080.0).search(
         learning_check=False

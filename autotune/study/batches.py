@@ -85,7 +85,9 @@ class Batches:
         climb.sweep(("num_workers", "num_threads", *names))
         climb.share = self._share
         if self._same.compile != settings.compile:
-            climb.challenge(self._space.fit(climb.best, compile=self._same.compile))
+            # What helps the eager step may slow the compiled one, so both are compiled.
+            for eager in (settings, climb.best):
+                climb.challenge(self._space.fit(eager, compile=self._same.compile))
         return climb.best
 
     def _gain(self, settings: Settings, over: Settings | None = None) -> float:
@@ -151,8 +153,10 @@ class Batches:
         return self._same if self._checks.problem(fastest) else fastest
 
     def _compile_gain(self) -> float:
-        plain = self._same.replace(compile="none")
-        return self._gain(self._same, plain) if self._trials.works(plain) else 1.0
+        """Over the best eager trial at the user's size: its exact twin may not have been timed."""
+        timed = (known.trial.settings for known in self._trials.known.values())
+        eager = [s for s in timed if s.compile == "none" and s.batch_scale == 1]
+        return min((self._gain(self._same, s) for s in eager if self._trials.works(s)), default=1.0)
 
     def _report(self, settings: Settings, problem: str) -> None:
         gain = self._trials.rate(settings) / self._trials.rate(self._same)
