@@ -53,6 +53,13 @@ WRITTEN, ADVICE, HAND = "As written", "Usual advice", "Hand-tuned"
 SAME, FREE, LIMIT = "autotune, same batch", "autotune, free batch", "Limit"
 PEERS = ("loadtune", "pytorch-autotune", "reduce-overhead")
 COLUMNS = (ADVICE, HAND, *PEERS, SAME, FREE, LIMIT)
+WORKERS = [
+    "num_workers",
+    "prefetch_factor",
+    "persistent_workers",
+    "worker_threads",
+    "reset_affinity",
+]
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -102,11 +109,17 @@ def summarise(found: Figures) -> Figures:
         if trial["status"] == "ok" and trial["settings"].get("batch_scale", 1) == 1
     ]
     goal = 0.95 * same["measured"]["samples_per_s"]
+    # Under a cache, the workers only fill it, and are chosen after the winner's trial.
+    idle = WORKERS if same["settings"]["cache"] != "none" else ()
+
+    def is_winner(settings: Figures) -> bool:
+        return all(settings[name] == same["settings"][name] for name in settings.keys() - idle)
+
     # If the machine was faster during confirmation, the winner's own trial stands in.
     times = [
         datetime.fromisoformat(trial["finished_at"]).timestamp() - found["began"]
         for trial in trials
-        if (trial["samples_per_s"] or 0) >= goal or trial["settings"] == same["settings"]
+        if (trial["samples_per_s"] or 0) >= goal or is_winner(trial["settings"])
     ]
     return {
         "wall_s": found["wall_s"],
