@@ -72,6 +72,14 @@ def test_it_keeps_to_the_budget_and_repeats_no_trial(seed):
     assert low <= outcome.tuned.measured.speedup <= high
 
 
+def test_a_harmful_guess_for_the_step_does_not_hide_what_more_workers_gain():
+    gains = {("autocast", "bf16"): 0.5}
+    job = Job(sample_s=7e-4, fixed_s=1e-3, compute_s=2e-4, gains=gains, parallel=0.9)
+    machine = Scripted(job, data=DataFacts(sample_s=job.sample_s, no_cache="it is random"))
+    settings = machine.search(search={**SAME, "compile": "none"}, budget=60).tuned.settings
+    assert settings.only(("num_workers", "autocast")) == (7, "none")
+
+
 def test_a_tiny_job_stops_early():
     assert Scripted(Job(gains=GAINS, cores=2)).search(search=SAME, budget=600).search_s < 60
 

@@ -64,8 +64,10 @@ class Climb(Champion):
         """Try the other values of one setting."""
         values = self.space.values(name)
         if name not in ("num_workers", "num_threads"):
+            # These seldom matter, so a small lead is more likely noise.
+            margin = WORTH * (3 if name in _MINOR else 1)
             for value in values:
-                self.challenge(self.with_offered(**{name: value}))
+                self.challenge(self.with_offered(**{name: value}), margin)
             return
         other = "num_threads" if name == "num_workers" else "num_workers"
         own, values = self._count(getattr(self.best, name)), sorted(values, key=self._count)
@@ -84,10 +86,17 @@ class Climb(Champion):
                 if losses > (self.doubtful or name == "num_threads"):
                     break
 
+    def _waits_for_data(self) -> bool:
+        """Whether the best does. The baseline's split may no longer hold once it has workers."""
+        facts, best = self.space.facts, self.best
+        sample_s = facts.split.loader_s / facts.split.batch_size
+        sample_s *= max(1, facts.baseline.num_workers) / max(1, best.num_workers)
+        share = sample_s * self.trials.rate(best) / facts.setup.world_size
+        return best.cache == "none" and share > (0.8 if best.num_workers else 0.5)
+
     def sweep(self, names: tuple[str, ...] = ()) -> None:
         """The slower side first, until little changes. Then once more, with second readings."""
-        split = self.space.facts.split
-        slow = "loader" if split.loader_s > split.step_s else "step"
+        slow = "loader" if self._waits_for_data() else "step"
         order = [k.name for k in sorted(KNOBS, key=lambda k: k.side != slow) if k.side != "batch"]
         order = [name for name in order if name in (names or set(order) - {"compile", *_MINOR})]
         for self.doubtful in (False, True):
