@@ -92,6 +92,33 @@ def test_a_gain_is_rarely_claimed_where_every_setting_is_the_same():
     assert all(o.tuned.measured.speedup == 1 for o in outcomes if o not in wins)
 
 
+def slow_and_noisy(seed, noise):
+    """Each step takes a second, and compiling takes almost half of the budget."""
+    return Scripted(
+        Job(cores=2, compute_s=1 / 30),
+        speed=lambda settings: 45.0 if settings.autocast == "bf16" else 30.0,
+        step=StepFacts(operations=200),
+        data=RANDOM,
+        compile_s=53,
+        noise=noise,
+        seed=seed,
+    ).search(search={"batch_size": 32}, budget=120)
+
+
+def test_a_large_lead_gets_the_rounds_that_its_noise_needs():
+    outcomes = [slow_and_noisy(seed, 0.12) for seed in range(30)]
+    assert sum(outcome.tuned.settings.autocast == "bf16" for outcome in outcomes) >= 29
+    assert max(outcome.search_s for outcome in outcomes) <= 1.15 * 120
+
+
+def test_a_lead_that_stays_in_doubt_is_given_up_with_a_remedy():
+    outcomes = [slow_and_noisy(seed, 0.35) for seed in range(10)]
+    lost = [outcome for outcome in outcomes if "varied too much" in notes(outcome)]
+    assert lost
+    for outcome in lost:
+        assert outcome.tuned.settings == outcome.facts.baseline and "budget of 4m" in notes(outcome)
+
+
 def test_the_study_holds_every_trial_and_failures_are_pruned():
     fault = when(probes.Time, Failure("crash", "segfault"), autocast="bf16")
     machine = Scripted(Job(gains=GAINS, compute_s=1e-3), fault=fault)

@@ -159,7 +159,7 @@ class Batches:
         return min((self._gain(self._same, s) for s in eager if self._trials.works(s)), default=1.0)
 
     def _report(self, settings: Settings, problem: str) -> None:
-        gain = self._trials.rate(settings) / self._trials.rate(self._same)
+        gain = self._gain(settings)
         speed = f"is {gain:.1f}x faster, but" if gain >= 1.05 else "is no faster, and"
         self._refuse(f"batch {settings.batch_size} {speed} {problem}")
         self._trials.reject(settings, problem)

@@ -1,5 +1,7 @@
 """Times the finalists beside the baseline, in turns, with readings that chose nothing."""
 
+from itertools import permutations
+
 from autotune.settings import Settings
 from autotune.study import stats
 from autotune.study.trials import Trials, key
@@ -7,11 +9,16 @@ from autotune.tuned import Measured
 
 FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 3, 5, 16
 _PRECISION = 1.04
+_OVERTIME = 1.1  # of the budget
+_LARGE_LEAD = 1.1
 
 
 class Confirmation:
     def __init__(self, trials: Trials, finalists: list[Settings] | None, until_s: float) -> None:
-        """Done `until_s` after the search began. With no finalists it times nothing."""
+        """Done `until_s` after the search began, unless that would leave the result open.
+
+        With no finalists it times nothing.
+        """
         self._trials, self._baseline = trials, trials.space.baseline
         sides = {key(settings): settings for settings in (*(finalists or ()), self._baseline)}
         self._rates: dict[object, list[float]] = {name: [] for name in sides}
@@ -22,9 +29,10 @@ class Confirmation:
         ):
             round_s = sum(trials.cost_s(side) for side in sides.values())
             owed = max(1, FEWEST_ROUNDS - self.rounds)
-            limit_s = (
-                max(until_s, 1.08 * bench.budget_s) if self.rounds < FEWEST_ROUNDS else until_s
+            is_open = self.rounds < FEWEST_ROUNDS or any(
+                self.leads_in_doubt(*pair) for pair in permutations(sides.values(), 2)
             )
+            limit_s = max(until_s, _OVERTIME * bench.budget_s * is_open)
             if bench.elapsed_s + owed * round_s > limit_s:
                 break
             order = list(sides.items())[:: 1 if self.rounds % 2 else -1]
@@ -52,12 +60,21 @@ class Confirmation:
     def ratio(self, settings: Settings, over: Settings) -> stats.Estimate:
         return stats.ratio(self._readings(settings), self._readings(over))
 
+    def _gain(self, settings: Settings, other: Settings) -> stats.Estimate:
+        """On the search's objective."""
+        scores = ([self._trials.score(s, r) for r in self._readings(s)] for s in (settings, other))
+        return stats.ratio(*scores)
+
+    def leads_in_doubt(self, settings: Settings, other: Settings) -> bool:
+        """The lead is too large to give up, but the readings are too few for their noise."""
+        gain = self._gain(settings, other)
+        return self._trials.works(settings) and gain.value > _LARGE_LEAD and gain.low <= 1
+
     def beats(self, settings: Settings, other: Settings, least: float = 1.0) -> bool:
-        """Clearly, on the search's objective. One reading of each is clear only if far apart."""
+        """Clearly. One reading of each is clear only if they are far apart."""
         if not self._trials.works(settings):
             return False
-        scores = ([self._trials.score(s, r) for r in self._readings(s)] for s in (settings, other))
-        gain = stats.ratio(*scores)
+        gain = self._gain(settings, other)
         return gain.value >= least and (gain.low > 1 if self.confirmed else gain.value > 1.2)
 
     def measured(self, settings: Settings) -> Measured:

@@ -137,6 +137,11 @@ class Search:
             bench.note(
                 f"The budget was too small to confirm the result. A budget of {needed} would do."
             )
+        elif finished and confirmation.leads_in_doubt(climb.best, same):
+            bench.note(
+                "The readings varied too much to confirm a gain. Search again on a quieter "
+                f"machine, or with a budget of {budget_of(2 * bench.budget_s)}."
+            )
         elif finished and climb.untried_s > 0.1 * bench.budget_s:
             needed = budget_of(bench.budget_s + 2 * climb.untried_s)
             bench.note(
