@@ -15,7 +15,7 @@ _SLOW_PART = {
     "overhead": "the fixed cost of each step",
     "compute": "the model's arithmetic",
 }
-SHARE_MEANS = "Worth: the tuned speed over the speed with that one setting put back."
+SHARE_MEANS = "Worth: roughly, the tuned speed over the speed with that one setting put back."
 PARTS_OVERLAP = "Each part is timed alone. With workers they overlap, so they need not add up."
 
 
