@@ -12,6 +12,7 @@ from scripted import ROWS, Job, Scripted, random_job
 from autotune import ConfigError, Settings, WorkloadError
 from autotune.records import DataFacts, Failure, Setup, StepFacts, Timing, Usage, Verdict
 from autotune.study import examine, stats
+from autotune.study.climb import Climb
 from autotune.study.search import Search
 from autotune.trial import probes
 
@@ -78,6 +79,27 @@ def test_a_harmful_guess_for_the_step_does_not_hide_what_more_workers_gain():
     machine = Scripted(job, data=DataFacts(sample_s=job.sample_s, no_cache="it is random"))
     settings = machine.search(search={**SAME, "compile": "none"}, budget=60).tuned.settings
     assert settings.only(("num_workers", "autocast")) == (7, "none")
+
+
+def test_noise_does_not_put_back_what_pays(monkeypatch):
+    def speed(s):
+        gains = (1.35 if s.autocast == "bf16" else 1) * (1.25 if s.channels_last else 1)
+        gains *= (1.1 if s.fused_optimizer else 1) * (1.15 if s.compile == "traced" else 1)
+        return 50 * gains * (0.7 if s.num_threads == 1 else 1) * (0.85 if s.num_workers else 1)
+
+    kept, put_back = [], Climb.put_back
+
+    def watched(climb, home):
+        before = speed(climb.best)
+        put_back(climb, home)
+        kept.append(speed(climb.best) / before)
+
+    monkeypatch.setattr(Climb, "put_back", watched)
+    for seed in range(60):
+        job = Job(cores=2, compute_s=1e-3)
+        machine = Scripted(job, speed, noise=0.2, seed=seed, data=RANDOM, compile_s=30)
+        machine.search(search={"batch_size": 32}, budget=120)
+    assert min(kept) > 0.95
 
 
 def test_a_tiny_job_stops_early():

@@ -11,6 +11,7 @@ from autotune.study.trials import key
 
 _FRUITLESS_PROPOSALS = 8
 _MOST_PASSES = 4
+_STEADY_NOISE = 0.05
 _MINOR = ("prefetch_factor", "worker_threads")
 
 
@@ -149,5 +150,6 @@ class Climb(Champion):
             settings = self.space.fit(self.best, **{name: getattr(home, name)})
             if settings and self.trials.compile_s(settings) and name in self.worth:
                 continue  # it was seen to pay before the step was compiled
-            if self.challenge(settings, margin=-WORTH):
+            # Losing a real gain costs more than keeping an idle change, so noise raises the bar.
+            if self.challenge(settings, max(0, self.trials.noise - _STEADY_NOISE) - WORTH):
                 self.worth.pop(name, None)
