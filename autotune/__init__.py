@@ -18,16 +18,16 @@ if TYPE_CHECKING:
     from autotune.integrations.arguments import transformers_kwargs as transformers_kwargs
     from autotune.integrations.lightning import lightning_kwargs as lightning_kwargs
     from autotune.integrations.transformers import transformers_callback as transformers_callback
-    from autotune.runtime.loader import make_loader as make_loader
-    from autotune.runtime.optimizers import scale_lr as scale_lr
+    from autotune.runtime.data.loader import make_loader as make_loader
+    from autotune.runtime.data.workers import loader_kwargs as loader_kwargs
     from autotune.runtime.process import apply as apply
     from autotune.runtime.process import autocast as autocast
-    from autotune.runtime.step import make_step as make_step
-    from autotune.runtime.workers import loader_kwargs as loader_kwargs
+    from autotune.runtime.step.optimizers import scale_lr as scale_lr
+    from autotune.runtime.step.train_step import make_step as make_step
     from autotune.settings import Settings as Settings
     from autotune.tuned import load as load
 
-_HOMES = {
+_MODULES = {
     "AutotuneWarning": "errors",
     "ConfigError": "errors",
     "Result": "api",
@@ -39,23 +39,23 @@ _HOMES = {
     "lightning_kwargs": "integrations.lightning",
     "load": "tuned",
     "load_or_search": "api",
-    "loader_kwargs": "runtime.workers",
-    "make_loader": "runtime.loader",
-    "make_step": "runtime.step",
-    "scale_lr": "runtime.optimizers",
+    "loader_kwargs": "runtime.data.workers",
+    "make_loader": "runtime.data.loader",
+    "make_step": "runtime.step.train_step",
+    "scale_lr": "runtime.step.optimizers",
     "search": "api",
     "transformers_callback": "integrations.transformers",
     "transformers_kwargs": "integrations.arguments",
     "verify": "api",
 }
 # A star import must work without the optional trainers.
-__all__ = sorted(set(_HOMES) - {"lightning_kwargs", "transformers_callback"})
+__all__ = sorted(set(_MODULES) - {"lightning_kwargs", "transformers_callback"})
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'autotune' has no attribute {name!r}")
-    return getattr(import_module(f"autotune.{_HOMES[name]}"), name)
+    return getattr(import_module(f"autotune.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import optuna
+from optuna.samplers import BaseSampler
 
 from autotune import config, documents, tuned
 from autotune.config import Config, Job
@@ -16,13 +17,16 @@ from autotune.machine import resources
 from autotune.records import Diagnosis, Event, Trial
 from autotune.report import text
 from autotune.report.terminal import Progress
+from autotune.runners.local import INSIDE, LocalRunner
+from autotune.runners.runner import Runner
+from autotune.search import inspection
+from autotune.search import verify as verification
+from autotune.search.budget import Budget
+from autotune.search.context import Context
+from autotune.search.identity import fingerprint
+from autotune.search.outcome import Outcome, Verification
+from autotune.search.search import Search
 from autotune.settings import Settings
-from autotune.study import examine, inspection
-from autotune.study.bench import Bench
-from autotune.study.journal import fingerprint
-from autotune.study.outcome import Outcome, Verification
-from autotune.study.search import Search
-from autotune.trial.runner import INSIDE, LocalRunner
 
 T = TypeVar("T")
 Source = str | os.PathLike[str]
@@ -105,7 +109,7 @@ def _job(source: Source | Job | None, keys: dict[str, Any]) -> Job:
         )
     for name in ("loader", "dataset"):
         if hasattr(keys.get(name), "batch_sampler") and hasattr(keys[name], "num_workers"):
-            from autotune.trial.loading import Loading
+            from autotune.workload.loading import Loading
 
             keys["dataset"] = Loading.of(keys.pop(name))
     return (
@@ -113,22 +117,26 @@ def _job(source: Source | Job | None, keys: dict[str, Any]) -> Job:
     )
 
 
-def _on_a_bench(job: Job, progress: bool, began: float | None, work: Callable[[Bench], T]) -> T:
+def _with_runner(job: Job, progress: bool, began: float | None, work: Callable[[Context], T]) -> T:
     """Under torchrun, rank 0 does the work with every rank's child, and all get its result."""
-    began, local = began or time.monotonic(), LocalRunner(job)
+    start, local = began or time.monotonic(), LocalRunner(job)
     try:
         with Progress(job.config.budget, quiet=not (progress and is_first_rank())) as shown:
-            emit: Callable[[Event], None] = shown
-            if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-                return work(Bench(job, local, emit, began))
-            from autotune.trial.ranks import Ranks
 
-            ranks, result = Ranks(local), None
+            def context(runner: Runner) -> Context:
+                budget = Budget(job.config.budget, time.monotonic, start)
+                return Context(job, runner, resources.inspect(), budget, shown)
+
+            if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+                return work(context(local))
+            from autotune.runners.torchrun import TorchrunRunner
+
+            ranks, result = TorchrunRunner(local), None
             if ranks.rank:
                 result = ranks.follow()
             else:
                 try:
-                    result = work(Bench(job, ranks, emit, began))
+                    result = work(context(ranks))
                 except (ConfigError, WorkloadError) as error:
                     result = error
                 ranks.finish(result)
@@ -147,14 +155,16 @@ def _keeps(path: Path) -> bool:
         return True
 
 
-def _search(bench: Bench, output: Source | None, resume: bool) -> Result:
+def _search(
+    context: Context, output: Source | None, resume: bool, sampler: BaseSampler | None = None
+) -> Result:
     path, name = Path(output) if output else None, str(output or "tuned.yaml")
-    search = Search(bench, resources.inspect())
+    search = Search(context, sampler)
     try:
         outcome = search.run(Path(f"{path}.journal") if path else None, resume)
     except KeyboardInterrupt:
         partial = search.so_far()
-        result = Result(partial, search.trials.journal.detached(), name) if partial else None
+        result = Result(partial, search.trials.study.detached(), name) if partial else None
         message = "Interrupted." if result else "Interrupted before any result."
         if result and path and _keeps(path):
             message += f" {path} holds an earlier result, and was left as it is."
@@ -164,7 +174,7 @@ def _search(bench: Bench, output: Source | None, resume: bool) -> Result:
         raise Interrupted(result, message) from None
     if path:
         outcome.tuned.save(path)
-    return Result(outcome, search.trials.journal.detached(), name)
+    return Result(outcome, search.trials.study.detached(), name)
 
 
 def _with_config(result: Result, config: Config) -> Result:
@@ -179,13 +189,20 @@ def search(
     resume: bool = False,
     progress: bool = True,
     began: float | None = None,
+    sampler: BaseSampler | None = None,
     **keys: Any,
 ) -> Result:
     """Find the fastest safe settings for a job: a config file, its keys as arguments, or both.
 
     With `output`, the tuned file is written there and the trials beside it, for `resume`.
     `began` is the `time.monotonic()` from which the budget counts, if not from now.
+    `sampler` is any Optuna sampler, to take over from the queued trials in place of TPE.
     """
+    if sampler is not None and not isinstance(sampler, BaseSampler):
+        raise ConfigError(
+            f"sampler: is a {type(sampler).__name__}. Pass an Optuna sampler, such as "
+            'optuna.samplers.RandomSampler(). The data\'s goes in loader={"sampler": ...}.'
+        )
     job = _job(config, keys)
     if resume and not output:
         raise ConfigError(
@@ -194,12 +211,12 @@ def search(
     if output and is_first_rank():
         documents.check_writable(Path(output))
 
-    def work(bench: Bench) -> Result:
+    def work(context: Context) -> Result:
         """Without the user's objects, since under torchrun the result goes to every rank."""
-        found = _search(bench, output, resume)
+        found = _search(context, output, resume, sampler)
         return _with_config(found, Config.model_construct())
 
-    result = _with_config(_on_a_bench(job, progress, began, work), job.config)
+    result = _with_config(_with_runner(job, progress, began, work), job.config)
     if result.outcome.tuned.checks.learning == "skipped" and is_first_rank():
         warn(f"The batch size is now {result.settings.batch_size}, and the learning check is off.")
     return result
@@ -211,7 +228,7 @@ def diagnose(
     """Where the baseline's time goes, and what to do about it. It takes what `search` takes."""
     job = _job(config, keys)
     job = job.model_copy(update={"config": job.config.model_copy(update={"budget": 15.0})})
-    return _on_a_bench(job, progress, None, lambda b: examine.diagnose(b, resources.inspect()))
+    return _with_runner(job, progress, None, inspection.diagnose)
 
 
 def verify(
@@ -223,9 +240,7 @@ def verify(
 ) -> Verification:
     """Time and check a tuned file's settings again. The result is true if they still hold."""
     job, promise = _job(config, keys), tuned.read(Path(tuned_file))
-    return _on_a_bench(
-        job, progress, None, lambda b: examine.verify(b, resources.inspect(), promise)
-    )
+    return _with_runner(job, progress, None, lambda context: verification.verify(context, promise))
 
 
 def load_or_search(
@@ -235,18 +250,18 @@ def load_or_search(
     job, file = _job(config, keys), Path(path)
     saved = tuned.read(file) if is_first_rank() and file.exists() else None
 
-    def work(bench: Bench) -> Settings:
+    def work(context: Context) -> Settings:
         if saved:
             confirmed = saved.measured.confirmed
             causes = tuned.machine_changes(saved) if confirmed else ["it is unconfirmed"]
             if not causes:
-                setup = inspection.find_setup(bench)
-                now = fingerprint(bench.config, setup)
+                setup = inspection.find_setup(context)
+                now = fingerprint(context.config, setup)
                 causes = [f"the {k} changed" for k, v in now.items() if saved.workload.get(k) != v]
             if not causes:
                 return saved.settings
-            bench.emit(Event("note", f"Searching again for {file}: {'; '.join(causes)}."))
+            context.emit(Event("note", f"Searching again for {file}: {'; '.join(causes)}."))
         documents.check_writable(file)
-        return _search(bench, file, False).settings
+        return _search(context, file, False).settings
 
-    return _on_a_bench(job, progress, None, work)
+    return _with_runner(job, progress, None, work)

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from autotune import documents
+from autotune.capabilities import LOOPS, Capabilities
 from autotune.errors import ConfigError
 from autotune.settings import DERIVED, Optional, Positive, Settings, Size, Word
 
@@ -31,7 +32,7 @@ def _seconds(value: Any) -> Any:
     return sum(float(n) * _SECONDS[unit[:1]] for n, unit in re.findall(part, value.lower()))
 
 
-def _share(value: Any) -> Any:
+def _fraction(value: Any) -> Any:
     percent = re.fullmatch(r"(\d+(?:\.\d+)?)\s*%", str(value))
     return float(percent[1]) / 100 if percent else value
 
@@ -107,11 +108,15 @@ class Config(_Strict):
     max_updates: Size | None = None
     validation: OptionalRef = None
     learning_check: bool = True
-    loss_tolerance: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_share)] = 0.05
+    loss_tolerance: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_fraction)] = 0.05
     lr_scaling: Annotated[Literal["auto", "sqrt", "linear", "none"], Word] = "auto"
     loop: Annotated[Literal["autotune", "own", "lightning", "transformers"], Word] = "autotune"
     budget: Annotated[Positive, BeforeValidator(_seconds)] = 120.0
     search: dict[str, tuple[Any, ...]] = {}
+
+    @property
+    def supports(self) -> Capabilities:
+        return LOOPS[self.loop]
 
     @model_validator(mode="before")
     @classmethod
@@ -151,11 +156,11 @@ class Config(_Strict):
             )
         if self.update and self.loop != "own":
             raise ValueError("`update` is a hand-written loop. Remove `loop`, or set it to own")
-        owners = {"lightning": "the LightningModule", "transformers": "the Trainer"}
-        owner = "`update`" if self.update else owners.get(self.loop)
-        unused = ["step", "loss", "scheduler"] + ["optimizer"] * (self.loop != "transformers")
-        for name in unused + ["clip_norm"] * bool(self.update):
-            if owner and getattr(self, name):
+        owner, unused = self.supports.trainer, self.supports.unused_keys
+        if self.update:
+            owner, unused = "`update`", ("scheduler", "optimizer", "clip_norm")
+        for name in unused:
+            if getattr(self, name):
                 raise ValueError(
                     f"`{name}` would not be used, since {owner} has its own. Remove it"
                 )

@@ -1,5 +1,6 @@
-"""The two errors and the one warning that reach a user."""
+"""The two errors and the one warning that reach a user, and the causes of failures."""
 
+import enum
 import warnings
 
 
@@ -13,6 +14,33 @@ class WorkloadError(RuntimeError):
 
 class AutotuneWarning(UserWarning):
     """Something was turned off, or may not be what the script intends."""
+
+
+class Cause(enum.StrEnum):
+    """The causes that some code acts on. It never reads a message to find them."""
+
+    OTHER = enum.auto()
+    BAD_CONFIG = enum.auto()
+    STATEFUL_DATASET = enum.auto()
+    UNPICKLABLE = enum.auto()
+    NO_HEADROOM = enum.auto()
+    NO_COMPILER = enum.auto()
+    ANOTHER_RANK = enum.auto()
+
+
+class Reason(str):
+    """Words for the user that carry their cause."""
+
+    cause: Cause
+
+    def __new__(cls, text: str, cause: Cause = Cause.OTHER) -> "Reason":
+        reason = super().__new__(cls, text)
+        reason.cause = cause
+        return reason
+
+
+class Rejected(Exception):
+    """In a trial: the settings ran, but the runtime had to turn one of them off."""
 
 
 def warn(message: str) -> None:

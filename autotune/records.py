@@ -1,9 +1,15 @@
-"""Plain data that passes between the trial process, the study and the reports."""
+"""Plain data that passes between the trial process, the search and the reports.
+
+A saved search holds `Facts` and `Trial` by their fields' names. Give a new field a default, and
+rename none.
+"""
 
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
+from autotune.capabilities import LOOPS, Capabilities
+from autotune.errors import Cause
 from autotune.settings import Settings
 
 FailureKind = Literal["out_of_memory", "timeout", "crash", "error", "rejected"]
@@ -15,7 +21,7 @@ class Failure:
     kind: FailureKind
     reason: str
     details: str = ""  # the user's traceback, or the last output of a process that died
-    bad_config: bool = False
+    cause: Cause = Cause.OTHER
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,16 @@ class Trial:
     finished_at: datetime
     reason: str = ""
     timing: Timing | None = None
+    cause: Cause = Cause.OTHER
+
+    @classmethod
+    def of(cls, settings: Settings, result: Timing | Failure) -> "Trial":
+        now = datetime.now().astimezone()
+        if isinstance(result, Failure):
+            return cls(settings, result.kind, now, result.reason, cause=result.cause)
+        if result.cut_short:
+            return cls(settings, "pruned", now, "far slower than the best so far", result)
+        return cls(settings, "ok", now, timing=result)
 
     @property
     def samples_per_s(self) -> float | None:
@@ -152,7 +168,20 @@ class Facts:
     baseline: Settings
     timing: Timing
     split: Split
-    loop: str = "autotune"
+    supports: Capabilities = LOOPS["autotune"]
+
+    @property
+    def cores(self) -> int:
+        """For one training process and its workers."""
+        return max(1, self.machine.cores // self.machine.processes)
+
+    @property
+    def free_bytes(self) -> float:
+        return self.machine.free_bytes / self.machine.processes
+
+    @property
+    def cache_bytes(self) -> int:
+        return (self.setup.rows or 0) * self.data.sample_bytes
 
 
 @dataclass(frozen=True)

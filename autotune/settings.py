@@ -1,6 +1,7 @@
 """Everything that a search can change, as one frozen model."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
@@ -37,34 +38,66 @@ Size = Annotated[int, Field(ge=1), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 
 
+Cache = Literal["none", "memory", "device"]
+# Who applies a setting. A rate follows from the samples per update, and is never searched.
+Scope = Literal["process", "batch", "rate", "loader", "workers", "cache", "step"]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the rest of the program must know about a setting. Every list of settings derives."""
+
+    scope: Scope
+    changes_numerics: bool  # then it cannot win without the numerics check
+    recompiles: bool = False  # compiled code is built for one value
+    irreversible: bool = False  # each value needs a process of its own
+    cuda_only: bool = False
+
+
+_RATE, _WORKERS = Traits("rate", changes_numerics=False), Traits("workers", changes_numerics=False)
+_KERNELS = Traits("step", changes_numerics=True, recompiles=True)
+
+
 class Settings(BaseModel):
     """How to run a training job. `None` leaves PyTorch as it is."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    device: Annotated[str, Word] = "cpu"
-    batch_size: Size = 32
-    accumulate: Size = 1
-    lr: Positive = 1e-3
-    warmup_steps: Count = 0
-    lr_scale: Positive = 1.0
-    batch_scale: Positive = 1.0
-    num_workers: Count = 0
-    prefetch_factor: Annotated[Size | None, Optional] = None
-    persistent_workers: bool = False
-    pin_memory: bool = False
-    num_threads: Annotated[Size | None, Optional] = None
-    worker_threads: Annotated[Size | None, Optional] = None
-    reset_affinity: bool = False
-    cache: Annotated[Literal["none", "memory", "device"], Word] = "none"
-    autocast: Annotated[Literal["none", "bf16", "fp16"], Word] = "none"
-    tf32: Annotated[bool | None, Optional] = None
-    cudnn_benchmark: Annotated[bool | None, Optional] = None
-    channels_last: bool = False
-    fused_optimizer: bool = False
-    cuda_graph: bool = False
-    compile: Annotated[Literal["none", "default", "max-autotune", "traced"], Word] = "none"
-    keep_freed_memory: bool = False
+    device: Annotated[str, Word, Traits("process", changes_numerics=True, recompiles=True)] = "cpu"
+    batch_size: Annotated[Size, Traits("batch", changes_numerics=False, recompiles=True)] = 32
+    accumulate: Annotated[Size, Traits("step", changes_numerics=False)] = 1
+    lr: Annotated[Positive, _RATE] = 1e-3
+    warmup_steps: Annotated[Count, _RATE] = 0
+    lr_scale: Annotated[Positive, _RATE] = 1.0
+    batch_scale: Annotated[Positive, _RATE] = 1.0
+    num_workers: Annotated[Count, _WORKERS] = 0
+    prefetch_factor: Annotated[Size | None, Optional, _WORKERS] = None
+    persistent_workers: Annotated[bool, _WORKERS] = False
+    pin_memory: Annotated[bool, Traits("loader", changes_numerics=False, cuda_only=True)] = False
+    num_threads: Annotated[
+        Size | None, Optional, Traits("process", changes_numerics=False, recompiles=True)
+    ] = None
+    worker_threads: Annotated[Size | None, Optional, _WORKERS] = None
+    reset_affinity: Annotated[bool, _WORKERS] = False
+    cache: Annotated[Cache, Word, Traits("cache", changes_numerics=False)] = "none"
+    autocast: Annotated[Literal["none", "bf16", "fp16"], Word, _KERNELS] = "none"
+    tf32: Annotated[
+        bool | None,
+        Optional,
+        Traits("process", changes_numerics=True, recompiles=True, cuda_only=True),
+    ] = None
+    cudnn_benchmark: Annotated[
+        bool | None, Optional, Traits("process", changes_numerics=True, cuda_only=True)
+    ] = None
+    channels_last: Annotated[bool, _KERNELS] = False
+    fused_optimizer: Annotated[bool, Traits("step", changes_numerics=True)] = False
+    cuda_graph: Annotated[bool, Traits("step", changes_numerics=True, cuda_only=True)] = False
+    compile: Annotated[Literal["none", "default", "max-autotune", "traced"], Word, _KERNELS] = (
+        "none"
+    )
+    keep_freed_memory: Annotated[
+        bool, Traits("process", changes_numerics=False, recompiles=True, irreversible=True)
+    ] = False
 
     @field_validator("device")
     @classmethod
@@ -82,6 +115,11 @@ class Settings(BaseModel):
         """In one process."""
         return self.batch_size * self.accumulate
 
+    @property
+    def active_workers(self) -> int:
+        """Those that run in every epoch. Under a cache, workers only fill it."""
+        return self.num_workers if self.cache == "none" else 0
+
     def replace(self, **changes: Any) -> "Settings":
         """A validated copy with some settings changed."""
         return Settings(**{**self.__dict__, **changes})
@@ -90,25 +128,32 @@ class Settings(BaseModel):
         """The settings that differ from `other`, with their values here."""
         return {name: value for name, value in self if value != getattr(other, name)}
 
+    def taking(self, other: "Settings", names: tuple[str, ...]) -> "Settings":
+        return self.replace(**dict(zip(names, other.only(names))))
+
     def only(self, names: tuple[str, ...]) -> tuple[Any, ...]:
         return tuple(getattr(self, name) for name in names)
 
 
-# Follow from the samples per update; never searched on their own.
-DERIVED = ("lr", "warmup_steps", "lr_scale", "batch_scale")
-# Mean nothing without workers.
-WORKER_OPTIONS = ("prefetch_factor", "persistent_workers", "worker_threads", "reset_affinity")
-WORKERS = ("num_workers", *WORKER_OPTIONS)
-# Compiled code is built for these values, so a change costs another compilation.
-COMPILED_FOR = (
-    *("device", "batch_size", "num_threads", "autocast", "tf32", "channels_last", "compile"),
-    "keep_freed_memory",
-)
-# Can change the numbers that a step computes.
-NUMERICS = (
-    *("device", "autocast", "tf32", "cudnn_benchmark", "channels_last", "fused_optimizer"),
-    *("cuda_graph", "compile"),
-)
+# A field without traits stops the import here.
+TRAITS = {
+    name: next(item for item in field.metadata if isinstance(item, Traits))
+    for name, field in Settings.model_fields.items()
+}
+
+
+def in_scope(*scopes: Scope) -> tuple[str, ...]:
+    return tuple(name for name, traits in TRAITS.items() if traits.scope in scopes)
+
+
+DERIVED = in_scope("rate")
+LOADING = in_scope("loader", "workers", "cache")
+WORKERS = in_scope("workers")
+WORKER_OPTIONS = tuple(name for name in WORKERS if name != "num_workers")
+NUMERICS = tuple(name for name, traits in TRAITS.items() if traits.changes_numerics)
+COMPILED_FOR = tuple(name for name, traits in TRAITS.items() if traits.recompiles)
+IRREVERSIBLE = tuple(name for name, traits in TRAITS.items() if traits.irreversible)
+CUDA_ONLY = tuple(name for name, traits in TRAITS.items() if traits.cuda_only)
 
 
 def spell(value: Any) -> str:

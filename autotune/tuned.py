@@ -11,7 +11,7 @@ from autotune.machine import resources
 from autotune.settings import Settings
 
 VERSION = 1
-Outcome = Literal["passed", "not_needed", "skipped"]
+CheckStatus = Literal["passed", "not_needed", "skipped"]
 
 
 class _Part(BaseModel):
@@ -32,9 +32,9 @@ class Measured(_Part):
 
 
 class Checks(_Part):
-    data: Outcome = "skipped"
-    numerics: Outcome = "skipped"
-    learning: Outcome = "skipped"
+    data: CheckStatus = "skipped"
+    numerics: CheckStatus = "skipped"
+    learning: CheckStatus = "skipped"
 
 
 class Choice(_Part):

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import json
+import logging
 import signal
 import sys
 import warnings
@@ -33,6 +34,11 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write the tuned file.")]
 Budget = Annotated[str | None, typer.Option(help="Wall clock for all stages: 90s, 5m, 1h.")]
 Report = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write a report.")]
+
+
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Say why each candidate won or lost.")
+]
 
 
 class Trainer(enum.StrEnum):
@@ -97,8 +103,11 @@ def search(
     report: Report = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the saved search.")] = False,
     as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Find the fastest safe settings, and write them to a tuned file."""
+    if verbose:
+        logging.getLogger("autotune").setLevel(logging.INFO)
     with _exiting():
         job = config.load(path, budget=budget)
         _check_outputs(path, output, report)
@@ -194,7 +203,16 @@ def init(
 
 @app.command()
 def demo(
-    output: Output = Path("demo-tuned.yaml"), budget: Budget = None, report: Report = None
+    output: Output = Path("demo-tuned.yaml"),
+    budget: Budget = None,
+    report: Report = None,
+    verbose: Verbose = False,
 ) -> None:
     """Tune a bundled example, in about a minute."""
-    search(Path(str(resources.files("autotune.demo") / "config.yaml")), output, budget, report)
+    search(
+        Path(str(resources.files("autotune.demo") / "config.yaml")),
+        output,
+        budget,
+        report,
+        verbose=verbose,
+    )

@@ -128,10 +128,10 @@ def _factory(nodes: list[Definition], words: str) -> Definition | None:
             return 0
         named, typed = bool(re.search(words, name)), bool(re.search(words, makes))
         if isinstance(node, ast.ClassDef):
-            return (1 + named / 2) * typed
+            return (1.5 if named else 1) if typed else 0
         # `train_model()` has the word too, but gives nothing back.
         returns = any(isinstance(part, ast.Return) and part.value for part in ast.walk(node))
-        return 2 * (named + typed) * (returns and not _trains_within(node, {}))
+        return 2 * sum((named, typed)) if returns and not _trains_within(node, {}) else 0
 
     return max(filter(score, reversed(nodes)), key=score, default=None)
 
@@ -145,7 +145,7 @@ def _step(nodes: list[Definition], found: dict[str, Definition]) -> Definition |
             return 0
         if not re.search(r"model|net|module|^m$", names[0]) and "batch" not in names[1]:
             return 0
-        return 2 * bool(re.search("step|loss", node.name)) + ("batch" in names[1])
+        return (2 if re.search("step|loss", node.name) else 0) + (1 if "batch" in names[1] else 0)
 
     return max(filter(score, nodes), key=score, default=None)
 

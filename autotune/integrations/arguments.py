@@ -3,26 +3,17 @@
 import re
 import textwrap
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from autotune import documents, tuned
+from autotune.capabilities import LOOPS
 from autotune.errors import ConfigError, warn
-from autotune.settings import WORKERS, Settings, describe
+from autotune.settings import Settings, describe, in_scope
 
 Trainer = Literal["lightning", "transformers"]
 
-_EVERY = frozenset(Settings.model_fields)
-# What takes effect through the arguments, the callback and, for Lightning, `loader_kwargs`.
-# Of a carried setting, two values are not: `compile: traced`, and `autocast: fp16` on a CPU.
-CARRIED: dict[str, frozenset[str]] = {
-    "lightning": _EVERY - {"cache", "cuda_graph", "compile"},
-    "transformers": _EVERY - {"cache", "cuda_graph"},
-}
-_LOADER = ("batch_size", *WORKERS, "pin_memory")
-_TRANSFORMERS_CALLBACK = (
-    *("num_threads", "worker_threads", "reset_affinity", "tf32", "cudnn_benchmark"),
-    *("channels_last", "keep_freed_memory"),
-)
+_LOADER = in_scope("batch", "workers", "loader")
+_TRANSFORMERS_CALLBACK = {*in_scope("process"), "worker_threads", "reset_affinity", "channels_last"}
 _COMPILE_MODES = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 _PRECISIONS = {"none": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 _CHOOSE_GPU = (
@@ -34,7 +25,7 @@ _CHOOSE_GPU = (
 def carried(settings: Settings, trainer: Trainer) -> tuple[Settings, list[str]]:
     """The settings that `trainer` can run, and a sentence that names the rest, if there are any."""
     plain = Settings()
-    names = set(_EVERY - CARRIED[trainer])
+    names = Settings.model_fields.keys() - LOOPS[trainer].settings
     if settings.compile == "traced":
         names.add("compile")
     if settings.autocast == "fp16" and settings.device == "cpu":
@@ -92,6 +83,7 @@ def _transformers_arguments(settings: Settings) -> dict[str, Any]:
 
 def _left_to_callback(settings: Settings, arguments: dict[str, Any], source: str) -> list[str]:
     changes = settings.changes_from(Settings())
+    changes.pop("device", None)
     left = {k: v for k, v in changes.items() if k in _TRANSFORMERS_CALLBACK and k not in arguments}
     if not left:
         return []
@@ -134,10 +126,10 @@ def export(path: Path, to: Trainer, same_batch: bool = False) -> tuple[str, list
 
     Nothing is fitted to this machine, which need not be the one that trains.
     """
-    if to not in CARRIED:
-        raise ConfigError(f"Cannot export to `{to}`. {documents.suggest(to, CARRIED)}")
+    if to not in get_args(Trainer):
+        raise ConfigError(f"Cannot export to `{to}`. {documents.suggest(to, get_args(Trainer))}")
     settings, notes = carried(tuned.load(path, same_batch), to)
-    source = f"autotune.load({str(path)!r}{', same_batch=True' * same_batch})"
+    source = f"autotune.load({str(path)!r}{', same_batch=True' if same_batch else ''})"
     processes = tuned.read(path).machine.get("processes", 1)
     if to == "lightning":
         usage = "For LightningCLI. Give it last: --config yours.yaml --config this.yaml"

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader
 
 from autotune.errors import warn
 from autotune.integrations.arguments import carried, lightning_arguments
-from autotune.runtime import distributed, optimizers, process
+from autotune.runtime import distributed, process
+from autotune.runtime.step import optimizers
 from autotune.settings import Settings, describe
 
 # Kept in an optimizer's first group, so that they follow its rates into a checkpoint or a new fit.

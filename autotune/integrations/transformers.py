@@ -5,8 +5,9 @@ from typing import Any
 from transformers import TrainerCallback
 
 from autotune.errors import warn
-from autotune.runtime import optimizers, process
-from autotune.runtime.workers import WorkerInit
+from autotune.runtime import process
+from autotune.runtime.data.workers import WorkerInit
+from autotune.runtime.step import optimizers
 from autotune.settings import Settings
 
 _WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau")

@@ -7,7 +7,7 @@ import keyword
 from typing import Any
 
 from autotune.config import Reference
-from autotune.study.outcome import Outcome
+from autotune.search.outcome import Outcome
 
 _WIDTH = 88
 
@@ -38,7 +38,7 @@ class _Script:
         self.lines: list[str] = []
         # Only a DataLoader, given as the dataset, implies a number of workers.
         self.from_loader = (
-            "num_workers" in self.setup.implied and self.config.loop != "transformers"
+            "num_workers" in self.setup.implied and not self.config.supports.builds_loader
         )
 
     def add(self, *lines: str) -> None:
@@ -114,7 +114,8 @@ class _Script:
         if loader.sampler:
             return [f"sampler={self.call(loader.sampler, 'dataset') or 'sampler'}"]
         if self.from_loader and setup.own_batches:
-            return [*["shuffle=True"] * setup.shuffles, "batch_sampler=source.batch_sampler"]
+            shuffle = ["shuffle=True"] if setup.shuffles else []
+            return [*shuffle, "batch_sampler=source.batch_sampler"]
         if setup.stream:
             return []
         if self.from_loader and not setup.shuffles and loader.shuffle is None:
@@ -129,14 +130,14 @@ class _Script:
         return "1 if source.batch_sampler else None" if unsized else ""
 
     def loader_function(self, name: str) -> list[str]:
-        return (
-            self.options(self.config.loader, name) or [f"{name}=source.{name}"] * self.from_loader
-        )
+        inherited = [f"{name}=source.{name}"] if self.from_loader else []
+        return self.options(self.config.loader, name) or inherited
 
     def loader_options(self) -> list[str]:
         loader = self.config.loader
         drops = (loader.drop_last or self.setup.drops_last) and not loader.batch_sampler
-        return [*self.order(), *["drop_last=True"] * drops, *self.loader_function("collate_fn")]
+        drop_last = ["drop_last=True"] if drops else []
+        return [*self.order(), *drop_last, *self.loader_function("collate_fn")]
 
     def make_loader(self) -> None:
         options = self.loader_options() + self.loader_function("worker_init_fn")

@@ -1,5 +1,6 @@
 """Progress on stderr and results on stdout."""
 
+import logging
 import sys
 import time
 from typing import Self, TextIO
@@ -13,7 +14,9 @@ from rich.text import Text
 
 from autotune.records import Diagnosis, Event
 from autotune.report import text
-from autotune.study.outcome import Outcome, Verification
+from autotune.search.outcome import Outcome, Verification
+
+_LOG = logging.getLogger("autotune")
 
 
 class _Screen:
@@ -50,16 +53,19 @@ class _Screen:
         self.console.print(table)
 
 
-class Progress:
+class Progress(logging.Handler):
     """Call it with each event: a live bar on a terminal, and plain lines anywhere else."""
 
     def __init__(self, budget_s: float, quiet: bool = False) -> None:
+        super().__init__()
         self._screen = _Screen(None if quiet else sys.stderr)
         self._budget_s, self._began = budget_s, time.monotonic()
         self._stage, self._trials, self._best = "Starting", 0, 0.0
         self._live: Live | None = None
 
     def __enter__(self) -> Self:
+        if not _LOG.hasHandlers():  # a program that has set up logging gets the records there
+            _LOG.addHandler(self)
         console = self._screen.console
         if console.is_terminal and not console.is_dumb_terminal:
             self._live = Live(
@@ -73,7 +79,11 @@ class Progress:
             self._live.start(refresh=True)
         return self
 
+    def emit(self, record: logging.LogRecord) -> None:
+        self(Event("note", record.getMessage()))
+
     def __exit__(self, *_: object) -> None:
+        _LOG.removeHandler(self)
         if self._live:
             self._live.stop()
             self._live = None
@@ -99,7 +109,7 @@ class Progress:
     def _bar(self) -> Table:
         elapsed = time.monotonic() - self._began
         words = f"{_clock(elapsed)}/{_clock(self._budget_s)}"
-        words += f"  {self._trials} trial{'s' * (self._trials > 1)}" if self._trials else ""
+        words += f"  {self._trials} trial{'s' if self._trials > 1 else ''}" if self._trials else ""
         words += f"  best {text.number(self._best)}/s" if self._best else ""
         line = self._screen.text(words, "cyan")
         line.append_text(self._screen.text("  " + " ".join(self._stage.split()), "default"))
@@ -118,12 +128,12 @@ def show(outcome: Outcome, tuned_path: str) -> None:
     """The result of a search."""
     screen, changes = _Screen(sys.stdout), text.changes(outcome)
     if changes:
-        columns = 4 if any(change.share for change in changes) else 3
-        rows = [[*row[:3], text.times(row.share) if row.share else ""] for row in changes]
+        columns = 4 if any(change.worth for change in changes) else 3
+        rows = [[*row[:3], text.times(row.worth) if row.worth else ""] for row in changes]
         screen.say()
         screen.table(["Setting", "Before", "After", "Worth"][:columns], [r[:columns] for r in rows])
         if columns == 4:
-            screen.say(text.SHARE_MEANS, "dim")
+            screen.say(text.WORTH_MEANS, "dim")
     screen.say()
     screen.say(text.headline(outcome), "bold green" if changes else "bold")
     for sentence in text.summary(outcome):

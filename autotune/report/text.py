@@ -6,8 +6,8 @@ from typing import NamedTuple
 from autotune.records import Diagnosis, Split
 from autotune.report.paste import paste_lines as paste_lines
 from autotune.report.safe import printable as printable
+from autotune.search.outcome import Outcome
 from autotune.settings import spell
-from autotune.study.outcome import Outcome
 
 _SLOW_PART = {
     "data": "reading and preparing samples",
@@ -15,7 +15,7 @@ _SLOW_PART = {
     "overhead": "the fixed cost of each step",
     "compute": "the model's arithmetic",
 }
-SHARE_MEANS = "Worth: roughly, the tuned speed over the speed with that one setting put back."
+WORTH_MEANS = "Worth: roughly, the tuned speed over the speed with that one setting put back."
 PARTS_OVERLAP = "Each part is timed alone. With workers they overlap, so they need not add up."
 
 
@@ -23,7 +23,7 @@ class Change(NamedTuple):
     name: str
     before: str
     after: str
-    share: float | None  # the tuned speed over the speed with this one put back
+    worth: float | None  # the tuned speed over the speed with this one put back
 
 
 def number(value: float) -> str:
@@ -46,10 +46,10 @@ def changes(outcome: Outcome) -> list[Change]:
     """The settings that differ from the baseline, those worth most first."""
     baseline = outcome.facts.baseline
     rows = [
-        Change(name, spell(getattr(baseline, name)), spell(value), outcome.shares.get(name))
+        Change(name, spell(getattr(baseline, name)), spell(value), outcome.worth.get(name))
         for name, value in outcome.tuned.settings.changes_from(baseline).items()
     ]
-    return sorted(rows, key=lambda row: -(row.share or 0))
+    return sorted(rows, key=lambda row: -(row.worth or 0))
 
 
 def headline(outcome: Outcome) -> str:
@@ -70,7 +70,9 @@ def summary(outcome: Outcome) -> list[str]:
         short = "" if measured.confirmed else " The search ended before it could confirm that."
         return [f"Keep your settings: they run at {before} samples/s.{short}"]
     # A script finds the compiler's cache filled, which the search may not have.
-    setup = f", after up to {duration(measured.setup_s)} of set-up" * (measured.setup_s >= 0.1)
+    setup = (
+        f", after up to {duration(measured.setup_s)} of set-up" if measured.setup_s >= 0.1 else ""
+    )
     lines = [f"From {before} to {after} samples/s{setup}."]
     if not measured.confirmed:
         lines.append(

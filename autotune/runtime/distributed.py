@@ -67,3 +67,12 @@ def average(tensors: list[Tensor], wrapper: DistributedDataParallel) -> None:
     for tensor in tensors:
         dist.all_reduce(tensor, group=wrapper.process_group)
         tensor /= dist.get_world_size(wrapper.process_group)
+
+
+def mean(*values: float) -> list[float]:
+    """Over all ranks. Ranks that decided by their own figures would deadlock."""
+    if world_size() == 1:
+        return list(values)
+    total = torch.tensor(values, dtype=torch.double)
+    dist.all_reduce(total)
+    return (total / world_size()).tolist()

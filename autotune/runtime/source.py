@@ -10,13 +10,17 @@ import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
 
+import autotune
+
+PACKAGE = os.path.dirname(autotune.__file__) + os.sep
 _PLUMBING = (
     os.path.dirname(torch.__file__) + os.sep,
-    *(os.path.join(os.path.dirname(os.path.dirname(__file__)), n) for n in ("runtime", "trial")),
+    PACKAGE,
     "<frozen",
     "<string>",
     "<eval_with_key>",
@@ -41,19 +45,17 @@ def place(filename: str, line: int | None) -> str:
 
 
 def blame(frames: Iterable[tuple[types.FrameType, int]]) -> str:
-    """The innermost line that is the user's, or else a library's. `frames` go outwards."""
-    lines = []
-    for frame, line in frames:
-        if frame.f_code.co_filename.startswith(_PLUMBING[1]) and frame.f_code.co_name == "backward":
-            break  # further out is the training loop
-        lines.append((frame.f_code.co_filename, line))
+    """The innermost line that is the user's, or else a library's, if any. `frames` go outwards."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in frames]
     known = [line for line in lines if is_users(line[0])]
     known += [line for line in lines if not line[0].startswith(_PLUMBING)]
-    return place(*known[0]) if known else "the step"
+    return place(*known[0]) if known else ""
 
 
-def running_line() -> str:
-    return blame(traceback.walk_stack(sys._getframe()))
+def running_line(inside: types.FrameType) -> str:
+    """Among the calls that `inside` has made. Further out is the training loop."""
+    frames = traceback.walk_stack(sys._getframe())
+    return blame(takewhile(lambda item: item[0] is not inside, frames)) or "the step"
 
 
 def failing_line(error: BaseException) -> str:

@@ -1,0 +1,1 @@
+"""What settings must pass before they can win: the data, the numerics and the learning."""

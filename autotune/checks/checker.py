@@ -1,0 +1,84 @@
+"""The data and numerics checks. Each runs once for the settings that it depends on."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+from autotune.checks.memory import headroom
+from autotune.probes import questions
+from autotune.records import Facts, Failure
+from autotune.settings import DERIVED, NUMERICS, Settings
+
+Run = Callable[[questions.Probe[Any]], Any]
+_SHAPE = ("batch_size", "accumulate")
+_STREAM_S = 1.0  # for which a stream's workers are observed
+
+
+def needs_numerics(baseline: Settings, settings: Settings) -> bool:
+    return settings.only(NUMERICS) != baseline.only(NUMERICS)
+
+
+def trades_accumulation(baseline: Settings, settings: Settings) -> bool:
+    return settings.batch_scale == 1 and settings.accumulate != baseline.accumulate
+
+
+def _failure(answer: Any) -> Failure | None:
+    if isinstance(answer, Failure):
+        return answer
+    return Failure("rejected", answer.problem) if answer.problem else None
+
+
+def _stream(run: Run, facts: Facts, settings: Settings) -> Failure | None:
+    """Two workers were tried at the start, but a stream may divide badly among three."""
+    if not facts.setup.stream or settings.num_workers in (0, 1, 2, facts.baseline.num_workers):
+        return None
+    return _failure(run(questions.InspectWorkers(settings, _STREAM_S, False)))
+
+
+def _edge_batches(run: Run, facts: Facts, settings: Settings) -> Failure | None:
+    if settings.batch_size == facts.baseline.batch_size:
+        return None
+    answer = run(questions.CheckEdgeBatches(settings, facts.data.largest_row))
+    if isinstance(answer, Failure):
+        return replace(answer, reason=f"its last or largest batch fails: {answer.reason}")
+    return _failure(answer) or headroom(facts, settings, answer.usage)
+
+
+def _same_update(run: Run, facts: Facts, settings: Settings) -> Failure | None:
+    if not trades_accumulation(facts.baseline, settings):
+        return None
+    return _failure(run(questions.CompareUpdate(settings, facts.baseline)))
+
+
+def _numerics(run: Run, facts: Facts, settings: Settings) -> Failure | None:
+    if not needs_numerics(facts.baseline, settings):
+        return None
+    alike = settings.taking(facts.baseline, _SHAPE + DERIVED)
+    return _failure(run(questions.Compare(alike, facts.baseline)))
+
+
+_CHECKS = {
+    _stream: ("num_workers",),
+    _edge_batches: ("batch_size", "device", "autocast"),
+    _same_update: _SHAPE,
+    _numerics: NUMERICS,
+}
+
+
+class Checker:
+    def __init__(self, facts: Facts, run: Run) -> None:
+        self._facts, self._run = facts, run
+        self._answers: dict[Hashable, Failure | None] = {}
+
+    def problem(self, settings: Settings) -> Failure | None:
+        for check, names in _CHECKS.items():
+            key = check, settings.only(names)
+            if key not in self._answers:
+                self._answers[key] = check(self._run, self._facts, settings)
+            if failure := self._answers[key]:
+                return failure
+        return None
+
+    def has_refused(self, settings: Settings) -> bool:
+        """These settings, or others that are the same to that check. It runs nothing."""
+        return any(self._answers.get((c, settings.only(names))) for c, names in _CHECKS.items())

@@ -1,0 +1,1 @@
+"""Why a job is slow: the findings, and the experiments behind them."""

@@ -1,0 +1,192 @@
+"""Observes the dataset being read in one process: what it costs, and what it changes."""
+
+import os
+import pickle
+import random
+import stat
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, cycle, islice
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from autotune.probes.questions import InspectData
+from autotune.records import DataFacts
+from autotune.runtime import source, tree
+from autotune.runtime.capture.guard import Reach
+from autotune.runtime.data import fingerprint, stores
+from autotune.runtime.data.fingerprint import Fingerprint
+from autotune.workload.workload import Workload
+
+_MOST_ROWS = 2048
+_READ_TWICE = 32
+_GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+
+
+class Holdings:
+    """All that workers would get copies of: the dataset, the collate function, their globals."""
+
+    def __init__(self, *roots: Any) -> None:
+        code = Fingerprint(roots).code
+        self._roots, self._views = roots, Reach(dict(zip(map(str, range(len(code))), code))).views
+
+    def look(self) -> Fingerprint:
+        return Fingerprint((self._roots, [list(view) for view in self._views]), generators=False)
+
+    def generator_states(self) -> set[bytes]:
+        own = (g for g in self.look().generators if not any(g is known for known in _GLOBAL))
+        return set(map(fingerprint.generator_state, own)) - {b""}
+
+
+def first_keys(loader: Any, count: int) -> list[Any]:
+    batches = loader.batch_sampler
+    return list(islice(loader.sampler if batches is None else chain.from_iterable(batches), count))
+
+
+def _file_positions() -> dict[int, int]:
+    """Of the files that are open for reading, however they were opened."""
+    positions = {}
+    for descriptor in range(3, 1024):
+        with suppress(OSError):
+            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                os.read(descriptor, 0)
+                positions[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return positions
+
+
+def _bytes_read() -> int:
+    with suppress(AttributeError, psutil.Error):  # only Linux counts reads from the page cache
+        return int(psutil.Process().io_counters().read_chars)
+    return 0
+
+
+def _packed(sample: Any) -> bytes | None:
+    with suppress(pickle.PicklingError, TypeError, AttributeError, ValueError):
+        return stores.pack(sample)
+    return None
+
+
+def _hot_lines(samples: Iterator[Any], seconds: float) -> tuple[tuple[str, float], ...]:
+    spent: Counter[tuple[str, int]] = Counter()
+    began = last = time.perf_counter_ns()
+
+    def after(file: str, line: int) -> None:
+        nonlocal last
+        spent[file, line] += time.perf_counter_ns() - last
+        last = time.perf_counter_ns()
+
+    with source.each_line(after):
+        for _ in islice(samples, _MOST_ROWS):
+            if (last := time.perf_counter_ns()) - began > seconds * 1e9:
+                break
+    shares = [(source.place(*line), ns / spent.total()) for line, ns in spent.most_common(3)]
+    return tuple((line, share) for line, share in shares if share > 0.1)
+
+
+def inspect(workload: Workload, probe: InspectData) -> DataFacts:
+    dataset, loader = workload.dataset, workload.plain_loader(probe.settings)
+    keys = [] if workload.stream else first_keys(loader, _MOST_ROWS)
+
+    def samples(rows: Any) -> Iterator[Any]:
+        return (
+            iter(dataset) if workload.stream else (fingerprint.read(dataset, [k])[0] for k in rows)
+        )
+
+    def collate(some: list[Any]) -> None:
+        with suppress(Exception):  # it may insist on a whole batch
+            loader.collate_fn(some if loader.batch_sampler else some[0])
+
+    # The first read may open files or fill in attributes.
+    first = next(samples(keys))
+    on_device = any(not tensor.is_cpu for tensor in tree.tensors(first))
+    collate([first])
+    holdings = Holdings(dataset, loader.collate_fn)
+    held, states = holdings.look().digest, holdings.generator_states()
+    own, generators, positions = (
+        Fingerprint(dataset).digest,
+        fingerprint.global_generators(),
+        _file_positions(),
+    )
+
+    sizes: list[int] = []
+    early: list[bytes | None] = []
+    kept: list[Any] = []
+    read_s, read_before = 0.0, _bytes_read()
+    began = started = time.perf_counter()
+    for sample in islice(samples(keys), _MOST_ROWS):
+        read_s += time.perf_counter() - started
+        packed = _packed(sample)
+        sizes.append(len(packed or b""))
+        if len(early) < _READ_TWICE:
+            early.append(packed)
+        if len(kept) < probe.settings.batch_size:
+            kept.append(sample)
+        if (started := time.perf_counter()) - began > probe.seconds and len(sizes) > 1:
+            break
+    file_bytes = (_bytes_read() - read_before) // max(len(sizes), 1)
+    twice = early[: max(2, len(sizes) // 4)]
+    differs = not workload.stream and twice != list(map(_packed, samples(keys[: len(twice)])))
+    drawn = fingerprint.moved_generator(generators)
+    changed = Fingerprint(dataset).digest != own
+    collate(kept)
+    draws = holdings.generator_states() != states
+    stateful = holdings.look().digest != held
+
+    causes = {
+        "it is a stream": workload.stream,
+        drawn: bool(drawn),
+        "reading it draws from a generator of its own": draws and (changed or differs),
+        fingerprint.STATEFUL: changed,
+        "it gives two values for one row": differs,
+        "its samples cannot be copied": None in early,
+    }
+    sample_s = read_s / max(len(sizes), 1)
+    slow = sample_s > 50e-6 and not stores.in_tensors(dataset)
+    ragged = bool(sizes) and max(sizes) > 1.05 * min(sizes) + 16
+    return DataFacts(
+        in_tensors=stores.in_tensors(dataset),
+        on_device=on_device,
+        sample_s=sample_s,
+        sample_bytes=int(statistics.fmean(sizes or [0])),
+        largest_bytes=max(sizes, default=0),
+        file_bytes=file_bytes if file_bytes > 256 else 0,
+        ragged=ragged,
+        largest_row=keys[sizes.index(max(sizes))] if ragged and keys else None,
+        random=bool(drawn) or draws or (differs and not stateful),
+        may_draw=draws or workload.stream or len(sizes) < len(dataset),
+        no_cache=next((cause for cause, found in causes.items() if found), ""),
+        no_workers=_why_no_workers(workload, on_device, stateful, positions),
+        hot_lines=_hot_lines(samples(cycle(keys)), probe.seconds / 2) if slow else (),
+    )
+
+
+def _why_no_workers(
+    workload: Workload, on_device: bool, stateful: bool, positions: dict[int, int]
+) -> str:
+    if on_device:
+        return "the samples are already on the GPU, which a worker cannot share"
+    if stateful:
+        return (
+            "reading changes state that the dataset or the collate function keeps, and each worker "
+            "would change only its own copy. Keep that state outside, or compute it from the index"
+        )
+    if not workload.forks:
+        return ""
+    handles = Holdings(workload.unread, workload.options(2)["collate_fn"]).look().handles
+    now = _file_positions()
+    moved = workload.unread is workload.dataset and any(
+        now.get(n, at) != at for n, at in positions.items()
+    )
+    if handles or moved:
+        what = f"an open {handles[0]}" if handles else "an open file"
+        return (
+            f"the dataset holds {what}, whose position forked workers would share. "
+            "Open it on the first read, and not in `__init__`"
+        )
+    return ""

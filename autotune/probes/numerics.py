@@ -1,0 +1,221 @@
+"""Compares what two settings compute, from the same weights and the same batches."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autotune.machine.usage import tree_bytes
+from autotune.probes.dataset import first_keys
+from autotune.probes.questions import CheckEdgeBatches, Compare, CompareUpdate
+from autotune.records import Usage, Verdict
+from autotune.runtime import distributed, private, process, tree
+from autotune.runtime.data import fingerprint
+from autotune.settings import Settings
+from autotune.workload import loops
+from autotune.workload.run import Next, Observer, Repeated, Run
+from autotune.workload.workload import Workload, seed
+
+_KEPT = 2048  # values of each tensor
+# Relative errors that are allowed: in float32, in TF32, and in 16 bits.
+_TOLERANCES = {
+    "loss": (1e-3, 0.01, 0.05),
+    "gradient": (0.01, 0.1, 0.25),
+    "weight update": (0.05, 0.25, 0.6),
+    "buffer": (1e-3, 0.01, 0.05),
+}
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+Steps = list[dict[str, Tensor]]
+
+
+def _some(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().to_dense().flatten()
+    picked = flat[:: (len(flat) // _KEPT) | 1].to("cpu", copy=True)
+    return (torch.view_as_real(picked).flatten() if picked.is_complex() else picked).double()
+
+
+def _joined(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([torch.zeros(0, dtype=torch.double), *map(_some, tensors)])
+
+
+@dataclass
+class _Recorder(Observer):
+    """Puts the weights back after each update, so that rounding errors cannot snowball."""
+
+    model: nn.Module
+    weights: dict[str, Tensor]
+    first_seed: int
+    count: int
+    steps: Steps = field(default_factory=list)
+
+    def on_step(self, samples: int, output: Any) -> Next:
+        output = output.get("loss", output) if isinstance(output, dict) else output
+        losses = [torch.tensor(output)] if isinstance(output, float) else tree.tensors(output)
+        named = [
+            (p, self.weights[n]) for n, p in self.model.named_parameters() if n in self.weights
+        ]
+        self.steps.append(
+            {
+                "loss": _joined(loss for loss in losses if loss.numel() == 1),
+                "gradient": _joined(p.grad if p.grad is not None else 0 * p for p, _ in named),
+                "weight update": _joined(p for p, _ in named) - _joined(w for _, w in named),
+                "buffer": _joined(b for b in self.model.buffers() if b.is_floating_point()),
+            }
+        )
+        for p, weight in named:
+            p.detach().copy_(weight)
+        seed(self.first_seed + len(self.steps))
+        return Next.STOP if len(self.steps) >= self.count else Next.STEP
+
+
+def _record(
+    workload: Workload,
+    settings: Settings,
+    batches: list[Any],
+    dropout: bool = True,
+    disturbed: torch.dtype | None = None,
+) -> Steps:
+    """`disturbed` rounds the weights to that type and draws other random numbers."""
+    workload.release_gpu_memory(settings)
+    private.compile_like_a_fresh_script(workload.collates)
+    seed(0)
+    model = workload.new_model()
+    made = {n: p for n, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
+    if ("weights",) not in workload.kept:
+        workload.kept["weights",] = {n: p.detach().to("cpu", copy=True) for n, p in made.items()}
+    weights = workload.kept["weights",]
+    if disturbed:
+        weights = {
+            n: w.to(disturbed).to(w.dtype) if w.is_floating_point() else w
+            for n, w in weights.items()
+        }
+    for name, weight in weights.items():
+        made[name].detach().copy_(weight)
+    for module in () if dropout else model.modules():
+        if isinstance(module, _DROPOUTS):
+            module.p = 0.0
+        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+            module.dropout = 0.0
+    device = process.device_of(settings)
+    data = Repeated([tree.to_device(batch, device) for batch in batches], settings.batch_size)
+    recorder = _Recorder(model, weights, 1000 if disturbed else 0, len(batches))
+    seed(recorder.first_seed)
+    loops.loop_of(workload).train(
+        Run(workload, settings.replace(warmup_steps=0), model, data), recorder
+    )
+    return recorder.steps
+
+
+def _errors(steps: Steps, reference: Steps, scaled: bool) -> dict[str, float]:
+    """`scaled`: a gradient scaler may overflow, and skip the update, while it finds its scale."""
+    pairs = [(s, r) for s, r in zip(steps, reference) if r["loss"].isfinite().all()]
+    sound = [(s, r) for s, r in pairs if s["gradient"].isfinite().all() or not scaled]
+    errors = {}
+    for name in _TOLERANCES:
+        chosen = pairs if name in ("loss", "buffer") else sound
+        if name == "weight update" and len(sound) < len(pairs):
+            continue
+        worst = 0.0 if chosen else math.inf
+        for step, known in chosen:
+            # Adam turns a gradient of mere rounding noise into a full-size update.
+            weighed = name == "weight update" and known["gradient"].any()
+            weight = known["gradient"].abs() if weighed else 1.0
+            finite = known[name].isfinite()  # as a buffer that masks with -inf is not
+            gap = ((step[name] - known[name]) * weight)[finite].norm()
+            sizes = [(r[name] * weight)[finite].norm() for _, r in chosen]
+            worst = max(worst, float((gap / (max(sizes) + 1e-12)).nan_to_num(math.inf, math.inf)))
+        errors[name] = distributed.mean(worst)[0]
+    return errors
+
+
+def _problem(errors: dict[str, float], precision: int, noise: dict[str, float]) -> str:
+    for name, error in errors.items():
+        if error == math.inf:
+            return f"the {name} overflows or is not a number"
+        allowed = _TOLERANCES[name][precision] + 2 * noise.get(name, 0.0)
+        if error > allowed:
+            return f"the {name} is {error:.1%} off the baseline's, and {allowed:.1%} is allowed"
+    return ""
+
+
+def _precision(*both: Settings) -> int:
+    if any(settings.autocast != "none" for settings in both):
+        return 2
+    return int(any(settings.device != "cpu" for settings in both))  # cuDNN uses TF32 by default
+
+
+def _collated(workload: Workload, settings: Settings, rows: list[Any]) -> Any:
+    return workload.plain_loader(settings).collate_fn(fingerprint.read(workload.dataset, rows))
+
+
+def _last_batch(workload: Workload, settings: Settings) -> list[Any]:
+    options = workload.options(settings.batch_size)
+    if workload.stream or workload.own_batches or options.get("batch_sampler") is not None:
+        return []
+    left = math.ceil((workload.epoch_samples or 0) / distributed.world_size()) % settings.batch_size
+    if not left or options.get("drop_last"):
+        return []
+    seed(0)
+    return [_collated(workload, settings, first_keys(workload.plain_loader(settings), left))]
+
+
+def _usage(settings: Settings) -> Usage:
+    device = process.device_of(settings)
+    reserved = torch.cuda.max_memory_reserved(device) if settings.on_cuda else 0
+    return Usage(memory_bytes=tree_bytes(), gpu_reserved_bytes=reserved)
+
+
+def check_edge_batches(workload: Workload, probe: CheckEdgeBatches) -> Verdict:
+    settings = probe.settings.replace(accumulate=1, compile="none", cuda_graph=False)
+    batches = workload.batches(settings, 1) + _last_batch(workload, settings)
+    if probe.largest_row is not None and not workload.own_batches:
+        batches.append(_collated(workload, settings, [probe.largest_row] * settings.batch_size))
+    finite = [bool(step["loss"].isfinite().all()) for step in _record(workload, settings, batches)]
+    problem = "" if all(finite) or not any(finite) else "the loss of its last batch is not a number"
+    return Verdict(problem, _usage(settings))
+
+
+def compare(workload: Workload, probe: Compare) -> Verdict:
+    settings, baseline = probe.settings.replace(accumulate=1), probe.baseline.replace(accumulate=1)
+    a, b, c = workload.batches(baseline, 3)
+    batches = [a, b, *_last_batch(workload, baseline), c]
+    if settings.cuda_graph or settings.compile != "none" or settings.autocast == "fp16":
+        batches += [a, a, a, b]  # one shape must recur before it is recorded
+    key, scaled = ("reference", baseline, len(batches)), settings.autocast == "fp16"
+    if key not in workload.kept:
+        workload.kept[key] = _record(workload, baseline, batches)
+    if not any(step["loss"].isfinite().all() for step in workload.kept[key]):
+        return Verdict("the baseline's own loss is not a number, so there is nothing to compare")
+    errors = _errors(_record(workload, settings, batches), workload.kept[key], scaled)
+    precision, usage = _precision(settings, baseline), _usage(settings)
+    if _problem(errors, precision, {}) and math.inf not in errors.values():
+        # Dropout may draw other masks. What is left is held against the model's own sensitivity.
+        reference = _record(workload, baseline, batches, dropout=False)
+        errors = _errors(_record(workload, settings, batches, dropout=False), reference, scaled)
+        rounding = (torch.float32, torch.float16, torch.bfloat16)[precision]
+        noise = _errors(_record(workload, baseline, batches, False, rounding), reference, False)
+        # Rounding may move a gradient far, but a loss that it moves is a different model.
+        noise["loss"] = _errors(
+            _record(workload, baseline, batches, False, torch.float32), reference, False
+        )["loss"]
+        return Verdict(_problem(errors, precision, noise), usage)
+    return Verdict(_problem(errors, precision, {}), usage)
+
+
+def compare_update(workload: Workload, probe: CompareUpdate) -> Verdict:
+    sizes = {name: getattr(probe.settings, name) for name in ("batch_size", "accumulate")}
+    last = [
+        _record(workload, side, workload.batches(side, side.accumulate), dropout=False)[-1]
+        for side in (probe.baseline.replace(**sizes), probe.baseline)
+    ]
+    gap = (last[0]["gradient"] - last[1]["gradient"]).norm() / (last[1]["gradient"].norm() + 1e-12)
+    (error,) = distributed.mean(float(gap))
+    if error <= (1e-3, 5e-3, 0.03)[_precision(probe.baseline)]:
+        return Verdict()
+    return Verdict(
+        f"the gradient over the same samples differs by {error:.1%}, so the samples of a batch "
+        "interact, as under BatchNorm or a contrastive loss"
+    )

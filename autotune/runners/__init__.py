@@ -1,0 +1,1 @@
+"""Where probes run: in a child process, or in one child for each rank of torchrun."""

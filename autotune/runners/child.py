@@ -1,0 +1,48 @@
+"""The trial process: builds the workload once, and answers probes until its input ends."""
+
+import faulthandler
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+
+def main(payload: str, group: str) -> None:
+    # The pipes move aside, so that the user's code can print and read as it likes.
+    questions, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    faulthandler.enable()
+
+    from autotune.probes.answers import answer
+    from autotune.runners import failures, torchrun
+    from autotune.runtime import process
+    from autotune.workload import loops
+    from autotune.workload.workload import Workload
+
+    def reply(question: Callable[[], Any]) -> None:
+        try:
+            result = question()
+        except (Exception, SystemExit) as error:
+            result = failures.classify(error)
+        if isinstance(result, failures.Failure):
+            for workload in built:
+                workload.recover()
+        pickle.dump(result, answers)
+        answers.flush()
+
+    def build() -> None:
+        if group:
+            torchrun.join(group)
+        built.append(loops.build(Path(payload)))
+
+    built: list[Workload] = []
+    sys.argv[1:] = []
+    reply(build)
+    while questions.peek(1):
+        with process.restored():
+            reply(partial(answer, built[0], pickle.load(questions)))
+    os._exit(0)

@@ -1,0 +1,69 @@
+"""Names the cause of an exception in a trial."""
+
+import re
+import traceback
+from multiprocessing import reduction
+
+from autotune.errors import Cause, ConfigError, Rejected
+from autotune.records import Failure, FailureKind
+from autotune.runtime import source
+
+# The first match wins. A `crash` leaves the process unfit for further trials.
+_CAUSES: tuple[tuple[str, FailureKind, str], ...] = (
+    (
+        r"shared memory|\(shm\)|Bus error|</torch_\w+>.*No space left",
+        "out_of_memory",
+        "shared memory is full (enlarge /dev/shm, in Docker with --shm-size)",
+    ),
+    (
+        r"OutOfMemoryError|MemoryError|out of memory|_STATUS_\w*ALLOC\w*_FAILED|bad_alloc"
+        r"|DefaultCPUAllocator|Cannot allocate memory",
+        "out_of_memory",
+        "out of memory",
+    ),
+    (
+        r"Too many open files|received 0 items of ancdata",
+        "error",
+        "too many open files (raise `ulimit -n`)",
+    ),
+    (
+        r"CUDA error|device-side assert|illegal memory access|NCCL error",
+        "crash",
+        "the CUDA context is broken",
+    ),
+    (r"DataLoader worker .*(exited unexpectedly|killed by signal)", "crash", "a worker died"),
+)
+
+
+def classify(error: BaseException) -> Failure:
+    if isinstance(error, Rejected):
+        return Failure("rejected", str(error), cause=getattr(error.args[0], "cause", Cause.OTHER))
+    if isinstance(error, ConfigError):
+        return Failure("error", str(error), cause=Cause.BAD_CONFIG)
+    lines = str(error).strip().splitlines() or [""]
+    # A worker's exception arrives as a traceback inside the message.
+    message = lines[-1] if lines[0].startswith("Caught ") else lines[0]
+    reason = f"{type(error).__name__}: {message:.200}"
+    if line := source.failing_line(error):
+        reason = f"{line} raised {reason}"
+    text = f"{type(error).__name__}: {error} {error.__cause__ or ''}"
+    for pattern, kind, cause in _CAUSES:
+        if re.search(pattern, text):
+            return Failure(kind, f"{cause}: {reason}", _users_traceback(error))
+    # Pickle also raises TypeError and AttributeError, so its frames tell.
+    frames = traceback.walk_tb(error.__traceback__)
+    pickling = any(frame.f_code is reduction.dump.__code__ for frame, _ in frames)
+    return Failure(
+        "error", reason, _users_traceback(error), Cause.UNPICKLABLE if pickling else Cause.OTHER
+    )
+
+
+def _users_traceback(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    frames = [
+        frame
+        for frame in report.stack
+        if not frame.filename.startswith((source.PACKAGE, "<frozen"))
+    ]
+    report.stack[:] = frames or report.stack
+    return "".join(report.format())

@@ -1,0 +1,1 @@
+"""`make_loader`, its workers and its caches."""

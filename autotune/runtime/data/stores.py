@@ -1,0 +1,207 @@
+"""Two ways to keep samples: as columns of collated tensors, or packed one by one."""
+
+import io
+import pickle
+from collections.abc import Callable, Iterator
+from itertools import accumulate, pairwise, repeat, starmap
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from autotune.runtime import tree
+
+_GATHER_BYTES = 256 * 1024  # small enough to stay in the CPU's cache
+Form = tuple[Any, ...]  # a sample's pickle without its arrays' values, and the size of each array
+
+
+class Mismatch(Exception):
+    """The samples differ in shape, type or structure, so they make no columns."""
+
+
+def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...], device: str) -> Tensor:
+    kind = getattr(torch, dtype)
+    flat = torch.frombuffer(data, dtype=kind) if data else torch.empty(0, dtype=kind)
+    return flat.view(shape) if device == "cpu" else flat.view(shape).to(device)
+
+
+class _Packer(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        if type(item) is not Tensor or item.layout != torch.strided or item.is_quantized:
+            return NotImplemented
+        # Only this tensor's values: torch would pickle all the storage that it is a view of.
+        flat = item.detach().to("cpu").clone(memory_format=torch.contiguous_format).view(-1)
+        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
+        return _tensor, (data, str(item.dtype)[6:], tuple(item.shape), str(item.device))
+
+
+def pack(sample: Any, set_aside: Callable[[pickle.PickleBuffer], Any] | None = None) -> bytes:
+    """Equal samples give equal bytes, and every unpacking gives a new copy."""
+    file = io.BytesIO()
+    packer = _Packer(file, protocol=5, buffer_callback=set_aside)
+    packer.fast = True  # no memo, which would record what is shared as well as what is equal
+    packer.dump(sample)
+    return file.getvalue()
+
+
+def _take_apart(sample: Any) -> tuple[Form, bytes]:
+    buffers: list[pickle.PickleBuffer] = []
+    skeleton = pack(sample, buffers.append)
+    parts = [buffer.raw() for buffer in buffers]
+    return (skeleton, *map(len, parts)), b"".join(parts)
+
+
+def _put_together(form: Form, values: bytes) -> Any:
+    view, ends = memoryview(values), list(accumulate(form[1:], initial=0))
+    return pickle.loads(form[0], buffers=[bytearray(view[a:b]) for a, b in pairwise(ends)])
+
+
+def pack_each(samples: list[Any]) -> list[tuple[Form, bytes]]:
+    return [_take_apart(sample) for sample in samples]
+
+
+class Packed:
+    """Any samples, ragged ones too. The user's collate function runs for every batch."""
+
+    encode = staticmethod(pack_each)
+
+    def __init__(self, rows: int, collate: Callable[[list[Any]], Any]) -> None:
+        self._values, self._collate = [b""] * rows, collate
+        self._forms: list[Form] = [()] * rows
+        self._known: dict[Form, Form] = {}  # samples of one shape share their form
+
+    def decode(self, packed: list[tuple[Form, bytes]]) -> Any:
+        return self._collate(list(starmap(_put_together, packed)))
+
+    def size(self, packed: list[tuple[Form, bytes]]) -> int:
+        return sum(len(form[0]) + len(values) for form, values in packed)
+
+    def put(self, rows: list[int], packed: list[tuple[Form, bytes]]) -> None:
+        for row, (form, self._values[row]) in zip(rows, packed):
+            self._forms[row] = self._known.setdefault(form, form)
+
+    def _at(self, rows: list[int]) -> list[tuple[Form, bytes]]:
+        return [(self._forms[row], self._values[row]) for row in rows]
+
+    def holds(self, rows: list[int], samples: list[Any]) -> bool:
+        return pack_each(samples) == self._at(rows)
+
+    def batches(self, order: Tensor, size: int, move: Callable[[Any], Any]) -> Iterator[Any]:
+        for rows in order.split(size):
+            yield move(self.decode(self._at(rows.tolist())))
+
+
+def _is_column(value: Any) -> bool:
+    """Default collation makes a tensor of everything but strings."""
+    texts = isinstance(value, list | tuple) and bool(value) and isinstance(value[0], str | bytes)
+    return texts or isinstance(value, Tensor)
+
+
+def collate_or_none(samples: list[Any]) -> Any:
+    try:
+        return default_collate(samples)
+    except (RuntimeError, TypeError, KeyError):
+        return None
+
+
+class Columns:
+    """Samples of one shape, already collated. A batch is a gather, with no per-sample Python."""
+
+    encode = staticmethod(collate_or_none)
+
+    def __init__(self, rows: int, device: torch.device | None) -> None:
+        self._rows, self._device = rows, device
+        self._columns: list[Any] = []
+        self._layout: Any = None
+        self._subset: Tensor | None = None
+
+    def decode(self, batch: Any) -> Any:
+        return batch
+
+    def size(self, batch: Any) -> int:
+        return len(pack(self._describe(batch)[1]))
+
+    def adopt(self, tensors: list[Tensor], rows: Tensor | None) -> None:
+        """`rows` picks a subset of the tensors. On the host, nothing is copied."""
+        if self._device is not None:
+            tensors, rows = (
+                [(t if rows is None else t[rows]).to(self._device) for t in tensors],
+                None,
+            )
+        self._columns, self._subset = tensors, rows
+        self._layout = self._describe(tensors)[0]
+
+    @staticmethod
+    def _describe(batch: Any) -> tuple[Any, list[Any]]:
+        parts: list[Any] = []
+        spec = tree.flatten(batch, parts, _is_column)
+        kinds = [(p.shape[1:], p.dtype) if isinstance(p, Tensor) else type(p) for p in parts]
+        return (spec, kinds), parts
+
+    def put(self, rows: list[int], batch: Any) -> None:
+        layout, parts = self._describe(batch)
+        if not parts or self._layout not in (None, layout):
+            raise Mismatch
+        if self._layout is None:
+            self._layout = layout
+            self._columns = [
+                part.new_empty((self._rows, *part.shape[1:]), device=self._device)
+                if isinstance(part, Tensor)
+                else np.empty(self._rows, object)
+                for part in parts
+            ]
+        index = torch.tensor(rows)
+        for column, part in zip(self._columns, parts):
+            if isinstance(part, Tensor):
+                column[index] = part.detach().to(column.device)
+            else:
+                column[rows] = np.array(part, object)
+
+    def holds(self, rows: list[int], samples: list[Any]) -> bool:
+        (kept,) = self.batches(torch.tensor(rows), len(rows), lambda part: part.cpu())
+        layout, parts = self._describe(tree.mapped(Tensor.cpu, collate_or_none(samples)))
+        return layout == self._layout and pack(parts) == pack(self._describe(kept)[1])
+
+    def batches(self, order: Tensor, size: int, move: Callable[[Any], Any]) -> Iterator[Any]:
+        """Gathers many small batches at once. Each is a copy, which the script may change."""
+        spec, kinds = self._layout
+        tensors = [column for column in self._columns if isinstance(column, Tensor)]
+        batch_bytes = size * sum(column.nbytes // len(column) for column in tensors)
+        order = order if self._subset is None else self._subset[order]
+        flat = spec == (list, *repeat(None, len(kinds)))
+        if tensors and len(tensors) == len(kinds):
+            order = order.to(tensors[0].device)
+        for rows in order.split(size * min(max(1, _GATHER_BYTES // max(batch_bytes, 1)), 256)):
+            pieces = [
+                move(column.index_select(0, rows.to(column.device))).unsafe_split(size)
+                if isinstance(column, Tensor)
+                else [kind(column[part.numpy()]) for part in rows.split(size)]
+                for column, kind in zip(self._columns, kinds)
+            ]
+            if flat:
+                yield from map(list, zip(*pieces))
+            else:
+                yield from (tree.unflatten(spec, iter(parts)) for parts in zip(*pieces))
+
+
+def in_tensors(dataset: Any) -> bool:
+    """Whether the dataset is nothing but rows of tensors, so that a cache needs no filling."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    plain = getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__
+    return (
+        plain
+        and not hasattr(dataset, "__getitems__")
+        and all(t.layout == torch.strided and not t.requires_grad for t in dataset.tensors)
+    )
+
+
+def tensors_of(dataset: Any) -> tuple[list[Tensor], Tensor | None]:
+    """And which of their rows the dataset has, if not all."""
+    if type(dataset) is not Subset:
+        return list(dataset.tensors), None
+    tensors, inner = tensors_of(dataset.dataset)
+    every = torch.arange(len(tensors[0])) if inner is None else inner
+    return tensors, every[torch.as_tensor(dataset.indices, device="cpu")]

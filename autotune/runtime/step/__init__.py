@@ -1,0 +1,1 @@
+"""`make_step`: the backward pass, then the update."""

@@ -1,0 +1,147 @@
+"""`make_step`: one call trains on one batch, with the tuned settings."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from autotune.errors import ConfigError, warn
+from autotune.runtime import distributed, process, tree
+from autotune.runtime.capture.replay import Replay
+from autotune.runtime.step import optimizers
+from autotune.runtime.step.backward import Backward, Step, choose_step
+from autotune.runtime.step.update import Updater
+from autotune.settings import Settings
+
+
+class TrainStep:
+    """`updated` says whether the last call moved the weights."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        settings: Settings,
+        step: Step,
+        clip_norm: float | None,
+    ) -> None:
+        self.device = process.device_of(settings)
+        self.updated = False
+        self._accumulate, self._pending = settings.accumulate, 0
+        self._moves = self.device.type != "cpu"
+        self._updater = Updater(model, optimizer, settings, self.device, clip_norm)
+        self._parallel: DistributedDataParallel | None = None
+        records = settings.cuda_graph or settings.compile == "traced"
+        if distributed.world_size() > 1 or isinstance(model, DistributedDataParallel):
+            self._parallel, step = distributed.parallel(model, step)
+            if records:
+                records = False
+                warn(
+                    "CUDA Graphs and tracing are off: they are not used under "
+                    "DistributedDataParallel. Search under torchrun for the best settings there."
+                )
+        self._backward = Backward(model, step, settings, self._updater.scaler)
+        self.replay = Replay(self._backward, self._updater, settings) if records else None
+
+    def __call__(self, batch: Any) -> Any:
+        if self._moves:
+            batch = tree.to_device(batch, self.device)
+        first, last = self._pending == 0, self._pending + 1 >= self._accumulate
+        if self.replay:
+            output = self.replay(batch, first)
+            if self.replay.updated:
+                self.updated = True
+                return output
+        else:
+            if first:
+                self._updater.zero_grad()
+            if self._parallel and not last:
+                with self._parallel.no_sync():
+                    output = self._backward(batch)
+            else:
+                output = self._backward(batch)
+        self.updated = last
+        batches, self._pending = self._pending + 1, 0 if last else self._pending + 1
+        if last:
+            self._updater(batches)
+        return output
+
+    def flush(self) -> bool:
+        """Update with the batches left over from accumulation. Were there any?"""
+        batches, self._pending = self._pending, 0
+        self.updated = batches > 0
+        if batches:
+            if self._parallel:
+                distributed.average(self._updater.gradients(), self._parallel)
+            self._updater(batches)
+        return self.updated
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """Of the last update, before clipping. None without `clip_norm`."""
+        norm = self._updater.grad_norm
+        return None if norm is None else norm.clone()
+
+    @property
+    def problem(self) -> str:
+        """Why the step runs eagerly in spite of the settings, if it does."""
+        return self._backward.problem or (self.replay.problem if self.replay else "")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The warm-up's progress and the scaler. Save it after an update, or after `flush`."""
+        scaler = self._updater.scaler
+        return {"updates": self._updater.updates, "scaler": scaler.state_dict() if scaler else {}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._updater.updates, self._pending = state["updates"], 0
+        if self._updater.scaler and state["scaler"]:
+            self._updater.scaler.load_state_dict(state["scaler"])
+
+
+def _check_rate(optimizer: Optimizer, settings: Settings) -> None:
+    rates = [
+        float(group.get("max_lr", group.get("initial_lr", group["lr"])))
+        for group in optimizer.param_groups
+    ]
+    written = settings.lr / settings.lr_scale
+
+    def has(rate: float) -> bool:
+        return any(math.isclose(rate, own, rel_tol=1e-3) for own in rates)
+
+    if has(written) and not has(settings.lr):
+        warn(
+            f"The batch size was changed, and the rate with it, to {settings.lr:.3g}, but the "
+            f"optimizer still has {written:.3g}. Pass `settings.lr`, or multiply your own rates by "
+            "`settings.lr_scale`, or load the file with `same_batch=True`."
+        )
+
+
+def make_step(
+    model: nn.Module,
+    optimizer: Optimizer,
+    settings: Settings,
+    *,
+    step: Step | None = None,
+    loss: Any = None,
+    clip_norm: float | None = None,
+) -> TrainStep:
+    """Move the model, apply the settings, and return a function that trains on one batch.
+
+    Give `step(model, batch)`, or `loss(output, target)`, or neither for a LightningModule
+    or a Hugging Face model.
+    """
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(
+            f"make_step needs one optimizer, but got a {type(optimizer).__name__}. "
+            "For several, write the loop with `autotune.apply` and `autotune.autocast`."
+        )
+    settings = process.apply(settings)
+    device = process.device_of(settings)
+    model.to(device)
+    if settings.channels_last:
+        optimizers.use_channels_last(model)
+    _check_rate(optimizer, settings)
+    return TrainStep(model, optimizer, settings, choose_step(model, step, loss, device), clip_norm)

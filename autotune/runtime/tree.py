@@ -1,0 +1,113 @@
+"""Batches and step results: nested containers of tensors and other values."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Spec = Hashable  # None for a leaf, a Fixed, or a Shell with its children's specs
+
+
+class Fixed:
+    """A value that is not a leaf. Plain data compares by value, and anything else by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        plain = isinstance(value, str | bytes | int | float | torch.dtype | torch.device | None)
+        self.key = (type(value), value if plain else id(value))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fixed) and self.key == other.key
+
+
+class Shell(Fixed):
+    """A mapping or a dataclass, kept as the pattern for new ones."""
+
+    def __init__(self, value: Any, names: tuple[Any, ...]) -> None:
+        self.value = None if type(value) is dict else copy.copy(value)
+        self.names, self.key = names, (type(value), names)
+
+    def __call__(self, children: list[Any]) -> Any:
+        items = dict(zip(self.names, children))
+        if self.value is None:
+            return items
+        if isinstance(self.value, Mapping) and not isinstance(self.value, MutableMapping):
+            try:
+                return self.key[0](items)
+            except TypeError:  # a dict then, as from PyTorch's own collation and pinning
+                return items
+        made = copy.copy(self.value)
+        for name, child in items.items():
+            if isinstance(made, MutableMapping):
+                made[name] = child
+            else:
+                object.__setattr__(made, name, child)
+        return made
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def flatten(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], bool] = is_tensor) -> Spec:
+    """Append the leaves of `tree` to `leaves`, and return what `unflatten` needs besides."""
+    if is_leaf(tree):
+        leaves.append(tree)
+        return None
+    if isinstance(tree, list | tuple):
+        return type(tree), *[flatten(child, leaves, is_leaf) for child in tree]
+    if isinstance(tree, Mapping):
+        items = tree
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        items = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    else:
+        return Fixed(tree)
+    return Shell(tree, tuple(items)), *[flatten(child, leaves, is_leaf) for child in items.values()]
+
+
+def unflatten(spec: Any, leaves: Iterator[Any]) -> Any:
+    if spec is None:
+        return next(leaves)
+    if isinstance(spec, Fixed):
+        return spec.value
+    children = [unflatten(child, leaves) for child in spec[1:]]
+    return getattr(spec[0], "_make", spec[0])(children)
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    leaves: list[Tensor] = []
+    flatten(tree, leaves)
+    return leaves
+
+
+def mapped(
+    function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] = is_tensor
+) -> Any:
+    leaves: list[Any] = []
+    spec = flatten(tree, leaves, is_leaf)
+    return unflatten(spec, map(function, leaves))
+
+
+def _moves_itself(value: Any) -> bool:
+    return hasattr(value, "to") and not isinstance(value, Mapping)
+
+
+def to_device(tree: Any, device: torch.device, non_blocking: bool = False) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to(device, non_blocking=non_blocking)
+        moved = leaf.to(device)
+        return leaf if moved is None else moved
+
+    return mapped(move, tree, _moves_itself)
+
+
+def length(batch: Any) -> int:
+    """The leading size of a batch's first tensor."""
+    return next((len(tensor) for tensor in tensors(batch) if tensor.dim()), 1)

@@ -1,0 +1,1 @@
+"""Every decision of a search. It runs in the parent process, and imports no torch."""

@@ -1,0 +1,210 @@
+"""For each setting, the values that are worth trying on this job and this machine."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.diagnose.findings import workers_could_pay, workers_needed
+from autotune.records import Facts
+
+_LARGEST_BATCH = 65_536
+_OFF = (False, None)
+_CACHE_ROOM, _GPU_CACHE_ROOM = 0.6, 0.5  # of the free memory. The job needs the rest
+_CPU_MAY_WIN_S = 0.02  # a GPU's step that takes longer has enough arithmetic to keep it ahead
+_GPU_THREADS = 4  # a GPU's trainer only launches kernels and collates
+_AMPERE = (8, 0)  # the first GPUs with bf16 and TF32
+# A quicker step has no large tensors. What pages there is the shuffling of a long epoch.
+_MUCH_PAGING, _LARGE_STEP_S = 0.08, 5e-3
+_FEWEST_UPDATES = 4  # in an epoch
+_WORTH_TELLING = 1.1
+
+
+@dataclass(frozen=True)
+class RuledOut:
+    """No value but those in `rest` may run, not even as a pin. Notes name it if `tell`."""
+
+    reason: str
+    rest: Sequence[Any] = ()
+    tell: bool = False
+
+
+Candidates = list[Any] | RuledOut
+
+
+def _has_cuda(facts: Facts) -> bool:
+    return (facts.setup.accelerator or "").startswith("cuda")
+
+
+def _on_cuda(values: Callable[[Facts], Candidates]) -> Callable[[Facts], Candidates]:
+    return lambda f: values(f) if _has_cuda(f) else RuledOut("this machine has no CUDA GPU", _OFF)
+
+
+def _on_if(useful: bool) -> list[bool]:
+    """Beside the baseline's own value, which is always a candidate."""
+    return [True] if useful else []
+
+
+def _doublings(first: int, most: float) -> list[int]:
+    return [first * 2**n for n in range(20) if first * 2**n <= most]
+
+
+def _unlocked(facts: Facts, loader_s: float) -> str:
+    gain = facts.split.total_s / max(facts.split.step_s + facts.split.copy_s, loader_s)
+    return f". That could make the job up to {gain:.1f}x faster" if gain >= _WORTH_TELLING else ""
+
+
+def _workers(facts: Facts) -> Candidates:
+    data = facts.data
+    if data.no_workers:
+        # A baseline with workers keeps them, since fewer would change the data too.
+        rest = [] if facts.baseline.num_workers else list(range(data.most_workers + 1))
+        gain = _unlocked(facts, facts.split.loader_s / facts.cores)
+        return RuledOut(data.no_workers + gain, rest, tell=True)
+    if not workers_could_pay(data, facts.split):
+        return [0]
+    needed, room = workers_needed(facts), facts.cores
+    # A loader that waits for a disk or a network can use more workers than cores.
+    most = min(2 * room, 4 * math.ceil(facts.split.loader_s / facts.split.step_s) + needed)
+    return sorted({0, needed, *_doublings(1, most), *(n for n in (room - 1, room) if n <= most)})
+
+
+def _cache(facts: Facts) -> Candidates:
+    needed, free = facts.cache_bytes, facts.free_bytes
+    if facts.data.no_cache:
+        return RuledOut(facts.data.no_cache, ["none"], tell=True)
+    if not facts.data.in_tensors and needed > _CACHE_ROOM * free:
+        reason = f"it would take {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free"
+        return RuledOut(reason, ["none"], tell=True)
+    fits = facts.data.on_device or needed < _GPU_CACHE_ROOM * facts.setup.gpu_room_bytes
+    return ["none", "memory", "device"] if fits and not facts.data.ragged else ["none", "memory"]
+
+
+def _device(facts: Facts) -> Candidates:
+    accelerator, baseline = facts.setup.accelerator, facts.baseline.device
+    if accelerator is None:
+        return RuledOut("this machine has no GPU", ["cpu"])
+    small = (
+        facts.split.step_s < _CPU_MAY_WIN_S
+        and not facts.data.on_device
+        and facts.setup.world_size == 1
+    )
+    gpu = accelerator if baseline == "cpu" else baseline
+    return [gpu, "cpu"] if small else [gpu]
+
+
+def _threads(facts: Facts) -> Candidates:
+    room = facts.cores
+    values = (
+        {1, room, *_doublings(1, room)}
+        if facts.baseline.device == "cpu"
+        else {1, min(_GPU_THREADS, room)}
+    )
+    return sorted(values - {facts.baseline.num_threads or facts.setup.threads})
+
+
+def _autocast(facts: Facts) -> Candidates:
+    if _has_cuda(facts):
+        values = (
+            ["none", "bf16", "fp16"] if facts.setup.gpu_capability >= _AMPERE else ["none", "fp16"]
+        )
+    else:
+        values = ["none", *(["fp16"] if facts.setup.accelerator else facts.setup.cpu_precisions)]
+    if (facts.setup.accelerator or "cpu").partition(":")[0] not in facts.supports.fp16_devices:
+        reason = f"fp16 needs a gradient scaler, which {facts.supports.name} does not have here"
+        return RuledOut(reason, [value for value in values if value != "fp16"])
+    return values
+
+
+def _why_no_recording(facts: Facts) -> str:
+    if facts.setup.world_size > 1:
+        return "recordings are not used under DistributedDataParallel"
+    return facts.step.no_recording
+
+
+def _cuda_graph(facts: Facts) -> Candidates:
+    problem = _why_no_recording(facts)
+    return RuledOut(problem, [False], tell=True) if problem else [False, True]
+
+
+def _compile(facts: Facts) -> Candidates:
+    modes = ["none", "default", "max-autotune"]
+    if not facts.supports.traces:
+        return RuledOut(f"{facts.supports.name} cannot replay a trace", modes)
+    if problem := _why_no_recording(facts):
+        return RuledOut(problem, modes, tell=True)
+    return ["none", "traced", *modes[1:]]
+
+
+def _fused(facts: Facts) -> Candidates:
+    problem = facts.step.no_fusing
+    return RuledOut(problem, [False], tell=True) if problem else [False, True]
+
+
+def _allocator(facts: Facts) -> Candidates:
+    if not facts.machine.glibc:
+        return RuledOut("it needs glibc", [False])
+    usage = facts.timing.usage
+    # Its trials need a second process, with a second copy of the dataset.
+    room = 3 * usage.memory_bytes < facts.free_bytes
+    pages = usage.paging_share > _MUCH_PAGING and facts.split.total_s > _LARGE_STEP_S
+    return _on_if(room and pages)
+
+
+def _why_batch_is_fixed(facts: Facts) -> str:
+    if facts.setup.own_batches:
+        return "your own batch sampler or dataset makes the batches"
+    if facts.setup.stream and not (facts.step.accepts_one or facts.setup.drops_last):
+        return "a stream's last batch may hold one sample, which the model refuses. Set `drop_last`"
+    return ""
+
+
+def _accumulate(facts: Facts) -> Candidates:
+    if facts.setup.own_update:
+        return RuledOut("your own code makes the updates", [1])
+    if problem := _why_batch_is_fixed(facts):
+        return RuledOut(problem)
+    return [
+        n for n in range(1, facts.baseline.accumulate + 1) if facts.baseline.accumulate % n == 0
+    ]
+
+
+def _batch_size(facts: Facts) -> Candidates:
+    if problem := _why_batch_is_fixed(facts):
+        return RuledOut(problem, tell=True)
+    per_process = (facts.setup.epoch_samples or math.inf) / facts.setup.world_size
+    return _doublings(facts.baseline.batch_size, min(per_process / _FEWEST_UPDATES, _LARGEST_BATCH))
+
+
+def _reset_affinity(facts: Facts) -> Candidates:
+    if not facts.machine.sets_affinity:
+        return RuledOut("this system has no call to set a process's cores", [False])
+    return _on_if((facts.data.worker_cores or math.inf) < facts.machine.cores)
+
+
+def _worker_threads(facts: Facts) -> Candidates:
+    return [None, 1, 2] if facts.cores > 3 else [None, 1]
+
+
+# In the order in which they are tried: the loader's, and the step's.
+CANDIDATES: dict[str, Callable[[Facts], Candidates]] = {
+    "cache": _cache,
+    "num_workers": _workers,
+    "reset_affinity": _reset_affinity,
+    "persistent_workers": lambda _: [False, True],
+    "pin_memory": _on_cuda(lambda f: [False, *_on_if(not f.data.on_device)]),
+    "prefetch_factor": lambda _: [None, 4],
+    "worker_threads": _worker_threads,
+    "cuda_graph": _on_cuda(_cuda_graph),
+    "device": _device,
+    "autocast": _autocast,
+    "channels_last": lambda f: [False, *_on_if(f.step.convolutions)],
+    "num_threads": _threads,
+    "fused_optimizer": _fused,
+    "tf32": _on_cuda(lambda f: _on_if(f.setup.gpu_capability >= _AMPERE)),
+    "cudnn_benchmark": _on_cuda(lambda f: _on_if(f.step.convolutions)),
+    "accumulate": _accumulate,
+    "keep_freed_memory": _allocator,
+    "compile": _compile,
+    "batch_size": _batch_size,
+}

@@ -1,0 +1,32 @@
+"""Who won a comparison, as a plain function of its measurements."""
+
+import enum
+import math
+import statistics
+from collections.abc import Sequence
+
+LEAST_GAIN = 0.015  # as a log. A setting is not changed for less
+_MOST_PAIRS = 4  # what is still in doubt then is too small to matter
+_SURE = 1.5  # standard errors. A wrong win costs little, since the loser gets a second look
+
+
+class Decision(enum.StrEnum):
+    WON = enum.auto()
+    LOST = enum.auto()
+    OPEN = enum.auto()
+
+
+def decide(gains: Sequence[float], margin: float, noise: float, more_time: bool = True) -> Decision:
+    """`gains` are the logs of a candidate's score over the best's, each from one pair of timings.
+
+    A loss needs no proof, since the runners-up are compared again later.
+    """
+    lead = statistics.median_low(gains) - margin
+    error = noise * math.sqrt(2 / len(gains))
+    if lead > _SURE * error:
+        return Decision.WON
+    if lead < (-error if margin < 0 else 0):
+        return Decision.LOST
+    if more_time and len(gains) < _MOST_PAIRS:
+        return Decision.OPEN
+    return Decision.WON if lead > (0 if len(gains) > 1 else error) else Decision.LOST

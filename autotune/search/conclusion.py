@@ -1,0 +1,120 @@
+"""Picks the winner among the finalists, and writes up what the search found."""
+
+from dataclasses import replace
+
+from autotune.checks.checker import needs_numerics, trades_accumulation
+from autotune.diagnose import findings
+from autotune.machine import resources
+from autotune.probes import questions
+from autotune.records import Diagnosis, Split
+from autotune.search import identity
+from autotune.search.budget import OVERTIME, budget_of
+from autotune.search.history import key
+from autotune.search.outcome import Outcome
+from autotune.search.stages.batch_size import LEAST_BATCH_GAIN, BatchChoice
+from autotune.search.stages.confirm import Confirmation
+from autotune.search.stages.revert import worth
+from autotune.search.trials import Trials
+from autotune.settings import LOADING, Settings
+from autotune.tuned import Checks, Choice, Tuned
+
+_CONFIRMING_ROUNDS = 32  # in a suggested budget, of which the confirmation gets an eighth or so
+_MUCH_UNTRIED = 0.1  # of the budget
+
+
+def _advise_on_budget(
+    trials: Trials, result: Confirmation, tuned: Settings, kept: Settings
+) -> None:
+    context, budget = trials.context, trials.context.budget
+    untried_s = sum(cost for each, cost in trials.untried.items() if each not in trials.history)
+    if not result.confirmed:
+        round_s = trials.costs.measure_s(trials.space.baseline, tuned)
+        needed = budget_of(2 * budget.elapsed_s + _CONFIRMING_ROUNDS * round_s)
+        context.note(
+            f"The budget was too small to confirm the result. A budget of {needed} would do."
+        )
+    elif result.leads_in_doubt(tuned, kept):
+        context.note(
+            "The timings varied too much to confirm a gain. Search again on a quieter "
+            f"machine, or with a budget of {budget_of(2 * budget.total_s)}."
+        )
+    elif untried_s > _MUCH_UNTRIED * budget.total_s:
+        needed = budget_of(budget.total_s + 2 * untried_s)
+        context.note(
+            f"Some settings were not tried, for lack of time. A budget of {needed} would do."
+        )
+
+
+def _checks(trials: Trials, best: Settings) -> Checks:
+    baseline, loading = trials.space.baseline, (*LOADING, "batch_size")
+    compared = trades_accumulation(baseline, best) or needs_numerics(baseline, best)
+    checked = trials.context.config.learning_check
+    return Checks(
+        data="passed" if best.only(loading) != baseline.only(loading) else "not_needed",
+        numerics="passed" if compared else "not_needed",
+        learning="not_needed" if best.batch_scale == 1 else "passed" if checked else "skipped",
+    )
+
+
+def _diagnose(trials: Trials, best: Settings, rate: float) -> Diagnosis | None:
+    context, costs, facts = trials.context, trials.costs, trials.space.facts
+    if best == facts.baseline:
+        total_s = best.batch_size * facts.setup.world_size / rate
+        return findings.diagnose(facts, best, replace(facts.split, total_s=total_s))
+    if not trials.affords(OVERTIME * context.budget.total_s, best, best):
+        return None
+    probe = questions.SplitTime(best, costs.window_s, rate, costs.cache_rows)
+    split = context.runner.run(probe, costs.timeout_s(best, costs.measure_s(best, best, best)))
+    return findings.diagnose(facts, best, split) if isinstance(split, Split) else None
+
+
+def conclude(
+    trials: Trials,
+    start: Settings,
+    tuned: Settings,
+    choice: BatchChoice,
+    finished: Confirmation | None,
+) -> Outcome:
+    """`tuned` is the best at the user's batch size. An interrupted search is not `finished`."""
+    context, space, facts = trials.context, trials.space, trials.space.facts
+    result, other = finished or Confirmation(trials), choice.best
+    best = same = tuned if result.beats(tuned, start) else start
+    if key(tuned) != key(same):
+        context.note(f"Not clearly faster when timed again: {space.label(tuned)}.")
+    worths = worth(trials, same)
+    if other and (space.must_change or result.beats(other, same, LEAST_BATCH_GAIN)):
+        best, worths["batch_size"] = other, result.ratio(other, same).value
+        if not context.config.learning_check:
+            context.note(
+                f"The learning check is off: nothing shows that batch {best.batch_size}, with "
+                "its scaled rate, learns as well as yours."
+            )
+    trial = trials.history[best].trial
+    if not trials.history.works(best):
+        raise context.config_error(f"search: {space.label(best)} cannot be used: {trial.reason}.")
+    if finished:
+        _advise_on_budget(trials, result, tuned, same)
+    trials.study.revise(trials.standing)
+    measured = result.measured(best)
+    after = _diagnose(trials, best, measured.samples_per_s) if finished else None
+    same_batch = Choice(settings=same, measured=result.measured(same))
+    return Outcome(
+        tuned=Tuned(
+            settings=best,
+            measured=measured,
+            checks=_checks(trials, best),
+            same_batch=same_batch if best.batch_scale != 1 else None,
+            machine=resources.identity(),
+            workload=identity.fingerprint(context.config, facts.setup),
+            notes=context.notes,
+        ),
+        config=context.config,
+        facts=facts,
+        trials=trials.history.trials,
+        search_s=context.budget.elapsed_s,
+        before=findings.diagnose(facts, facts.baseline, facts.split),
+        after=after,
+        usage=trial.timing.usage if trial.timing else None,
+        worth=worths,
+        curves=choice.curves,
+    )

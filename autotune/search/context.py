@@ -1,0 +1,58 @@
+"""What every stage works with: the job, its runner, the budget, and a way to tell the user."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from autotune.config import Config, Job
+from autotune.errors import Cause, ConfigError, WorkloadError
+from autotune.probes.questions import Probe
+from autotune.records import Event, Failure, Machine
+from autotune.runners.runner import Runner
+from autotune.search.budget import Budget
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Context:
+    job: Job
+    runner: Runner
+    machine: Machine
+    budget: Budget
+    emit: Callable[[Event], None]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def config(self) -> Config:
+        return self.job.config
+
+    def stage(self, text: str) -> None:
+        self.emit(Event("stage", text))
+
+    def note(self, text: str, at_once: bool = False) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            if at_once:
+                self.emit(Event("note", text))
+
+    def config_error(self, text: str) -> ConfigError:
+        return ConfigError(f"{self.job.source}: {text}" if self.job.source else text)
+
+    def fatal(self, failure: Failure) -> Exception:
+        """For a failure of the job as the user wrote it."""
+        if failure.cause is Cause.BAD_CONFIG:
+            return self.config_error(failure.reason)
+        if failure.kind == "rejected":
+            return self.config_error(f"baseline: cannot run as it is written: {failure.reason}.")
+        advice = " If it is only slow, raise the budget." if failure.kind == "timeout" else ""
+        return WorkloadError(
+            f"{failure.details.rstrip()}\n\nThe job fails as it is written, before any tuning: "
+            f"{failure.reason.rstrip('.')}.{advice}".lstrip()
+        )
+
+    def require(self, probe: Probe[T]) -> T:
+        answer = self.runner.run(probe, self.budget.patience_s)
+        if isinstance(answer, Failure):
+            raise self.fatal(answer)
+        return answer

@@ -1,0 +1,98 @@
+"""The cost model: what a measurement will take, and what a script will pay to set up."""
+
+from collections.abc import Hashable
+
+from autotune.records import Facts, Timing
+from autotune.runners.runner import Runner
+from autotune.search.budget import Budget
+from autotune.search.history import History, key
+from autotune.settings import COMPILED_FOR, IRREVERSIBLE, Settings
+
+_FILL_SHARE = 0.08  # of the budget. A cache that takes longer to fill is timed on some rows
+_FEWEST_STEPS = 3  # in a measurement: the warm-up, an epoch's first, and one for the pace
+_COMPILE_S, _COMPILE_OPERATION_S = 4.0, 0.2  # a guess at a first compilation, from the examples
+_IMPORT_COMPILER_S, _COMPILE_HEADERS_S = 3.0, 15.0  # which only the first one pays
+_GRACE_S, _SLOWDOWN = 4.0, 5  # a timeout allows a pause, and settings that are so much slower
+_SPAWN_S = 20.0  # for workers that import torch anew
+
+
+class Costs:
+    def __init__(self, facts: Facts, budget: Budget, runner: Runner, history: History) -> None:
+        self._facts, self._runner, self._history = facts, runner, history
+        self.window_s = budget.window_s(facts.split.total_s)
+        self._repeat_s: dict[Hashable, float] = {}
+        self._compiled: dict[Hashable, float] = {}  # what each compilation took
+        self._processes = {facts.baseline.only(IRREVERSIBLE)}
+        self.script_compile_s: dict[str, float] = {}  # by mode
+        self._script_fill_s = 0.0
+        sample_s = max(facts.data.sample_s, facts.split.loader_s / facts.split.batch_size)
+        rows = 0 if facts.data.in_tensors else facts.setup.rows or 0
+        affordable = int(_FILL_SHARE * budget.total_s / sample_s) if sample_s else rows
+        affordable = max(affordable, 2 * facts.baseline.batch_size)
+        self.cache_rows = affordable if affordable < rows else None
+        self._fill_s = min(affordable, rows) * sample_s
+
+    def learn_setup(self, settings: Settings, timing: Timing) -> None:
+        """Later trials in one process compile faster than a script would, so the first counts."""
+        self.script_compile_s.setdefault(settings.compile, timing.setup_s)
+        self._script_fill_s = max(self._script_fill_s, timing.fill_s)
+
+    def learn(self, settings: Settings, timing: Timing, took_s: float) -> None:
+        """From a measurement, less the time to start a process for it."""
+        self._processes.add(settings.only(IRREVERSIBLE))
+        if self.compile_s(settings):
+            self._compiled[settings.only(COMPILED_FOR)] = timing.setup_s
+            took_s -= timing.setup_s
+        took_s -= min(timing.fill_s, self._fill_s)
+        self._repeat_s[key(settings)] = max(self.window_s, took_s)
+        self.learn_setup(settings, timing)
+
+    def setup_s(self, settings: Settings) -> float:
+        """What a script pays once."""
+        timing = self._history[settings].trial.timing
+        own_s = timing.setup_s if timing else 0.0
+        if settings.compile != "none":
+            own_s = self.script_compile_s.get(settings.compile, own_s)
+        return own_s if settings.cache == "none" else own_s + self._script_fill_s
+
+    def compile_s(self, settings: Settings) -> float:
+        if settings.compile == "none" or settings.only(COMPILED_FOR) in self._compiled:
+            return 0.0
+        guess_s = _COMPILE_S + _COMPILE_OPERATION_S * self._facts.step.operations
+        if not self._compiled:
+            return guess_s
+        first_s, *later = self._compiled.values()
+        imported_s = max(first_s / 2, first_s - _IMPORT_COMPILER_S)
+        return max(later, default=min(imported_s, max(guess_s, first_s - _COMPILE_HEADERS_S)))
+
+    def measure_s(self, *candidates: Settings) -> float:
+        """A guess at what timing each of these once takes."""
+        return sum(self.compile_s(each) + self._running_s(each) for each in candidates)
+
+    def _running_s(self, settings: Settings) -> float:
+        if key(settings) in self._repeat_s:
+            return self._repeat_s[key(settings)]
+        setup, history = self._facts.setup, self._history
+        like = [settings] if history.works(settings) else [t.settings for t in history.trials]
+        rate = max(map(history.rate, filter(history.works, like)))
+        steps = _FEWEST_STEPS + 2 * settings.active_workers
+        seconds = steps * settings.samples_per_update * setup.world_size / rate
+        seconds = max(seconds, 1.5 * self.window_s, min(self._repeat_s.values(), default=0))
+        if settings.cache != "none" and not self._script_fill_s:
+            seconds += self._fill_s
+        if settings.only(IRREVERSIBLE) not in self._processes:
+            seconds += self._runner.start_s
+        if settings.num_workers and not setup.forks:
+            seconds += self._runner.start_s
+        return seconds
+
+    def timeout_s(self, settings: Settings, expected_s: float) -> float:
+        """Generous, since a new child must fill its cache and compile again."""
+        if settings.cache != "none":
+            expected_s += self._fill_s
+        seconds = _GRACE_S + _SLOWDOWN * expected_s
+        if settings.compile != "none":
+            seconds += 2 * max(self._compiled.values(), default=0) + _COMPILE_HEADERS_S
+        if settings.num_workers and not self._facts.setup.forks:
+            seconds += _SPAWN_S
+        return seconds

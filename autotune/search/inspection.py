@@ -1,0 +1,139 @@
+"""The first stages: find out what the job is, time it as written, and split its time."""
+
+from dataclasses import replace
+
+from autotune.diagnose import experiments
+from autotune.diagnose.findings import workers_could_pay
+from autotune.errors import Cause
+from autotune.probes import questions
+from autotune.records import (
+    DataFacts,
+    Diagnosis,
+    Facts,
+    Failure,
+    Setup,
+    Timing,
+    Trial,
+    WorkerFacts,
+)
+from autotune.search.context import Context
+from autotune.settings import Settings
+
+_FORK_S, _SPAWN_S = 4.0, 20.0
+_STREAM_S = 1.5  # long enough to see a short stream end
+_EXPERIMENT_BATCHES = 20  # more than any experiment's warm-up and measurement
+_CHEAP_BATCH = 0.01  # of the budget: the baseline is then worth timing twice
+
+
+def find_setup(context: Context) -> Setup:
+    context.stage("Building the dataset and the model")
+    return context.require(questions.Describe(Settings()))
+
+
+def describe(context: Context) -> tuple[Setup, Settings]:
+    """The job, and its baseline: what the config says, else what the user's objects say."""
+    setup, given = find_setup(context), context.config.baseline
+    stated = {name: getattr(given, name) for name in given.model_fields_set}
+    default = (setup.accelerator or "cpu").partition(":")[0]
+    baseline = Settings(**{"device": default, **setup.implied, **stated})
+    if baseline.device.partition(":")[0] not in ("cpu", default):
+        raise context.config_error(
+            f"baseline.device: this machine has no {baseline.device} device. "
+            "Remove it, or search on the machine that will train."
+        )
+    if setup.assumed:
+        context.note(f"Assumed, as the config does not say: {', '.join(setup.assumed)}.", True)
+    return setup, baseline
+
+
+def _time_baseline(
+    context: Context, setup: Setup, baseline: Settings, window_s: float
+) -> list[Trial]:
+    """The last trial is the baseline: the user's, or the nearest that fits in memory."""
+    trials, settings = [], baseline
+    while True:
+        timing = context.runner.run(questions.Time(settings, window_s), context.budget.patience_s)
+        if isinstance(timing, Timing):
+            break
+        size = settings.batch_size
+        rigid = setup.own_batches or setup.own_update
+        if timing.kind != "out_of_memory" or size == 1 or rigid:
+            raise context.fatal(timing)
+        trials.append(Trial.of(settings, timing))
+        parts = next(parts for parts in range(2, size + 1) if size % parts == 0)
+        settings = settings.replace(
+            batch_size=size // parts, accumulate=settings.accumulate * parts
+        )
+    if trials:
+        context.note(
+            f"Your batch of {baseline.batch_size} runs out of memory. The baseline is batches of "
+            f"{settings.batch_size}, accumulated {settings.accumulate} times to the same samples "
+            "per update. BatchNorm, and a loss that compares samples, see the smaller batch.",
+            True,
+        )
+    return [*trials, Trial.of(settings, timing)]
+
+
+def worker_timeout_s(context: Context, setup: Setup, data: DataFacts) -> float:
+    """Each of two workers starts twice, and reads a few samples. A spawned one imports the job."""
+    return (
+        _FORK_S + 8 * data.sample_s + (0 if setup.forks else _SPAWN_S + 3 * context.runner.start_s)
+    )
+
+
+def _inspect_workers(context: Context, facts: Facts, trials: list[Trial]) -> DataFacts:
+    data, setup, split = facts.data, facts.setup, facts.split
+    asked = any(context.config.search.get("num_workers", ()))
+    if data.no_workers or setup.cannot_spawn:
+        return replace(data, no_workers=data.no_workers or setup.cannot_spawn)
+    if not asked and not workers_could_pay(data, split):
+        return data
+    settings, seconds = facts.baseline.replace(num_workers=2), _STREAM_S if setup.stream else 0
+    probe = questions.InspectWorkers(settings, seconds, data.may_draw)
+    found = context.runner.run(probe, worker_timeout_s(context, setup, data) + 3 * seconds)
+    if isinstance(found, Failure):
+        trials.append(Trial.of(settings, found))
+        problem = f"they fail on this dataset: {found.reason.rstrip('.')}"
+        if found.cause is Cause.UNPICKLABLE:
+            problem += ". Define its classes and functions at the top level of a file"
+        found = WorkerFacts(problem)
+    return replace(
+        data, no_workers=found.problem, most_workers=found.most, worker_cores=found.cores
+    )
+
+
+def inspect(
+    context: Context, setup: Setup, baseline: Settings, window_s: float = 0.0
+) -> tuple[Facts, list[Trial]]:
+    window_s = window_s or context.budget.window_s()
+    for warning in context.runner.other_work(setup.gpu_uuid):
+        context.note(warning, True)
+    context.stage("Timing the job as it is written")
+    data = context.require(questions.InspectData(baseline, window_s))
+    trials = _time_baseline(context, setup, baseline, window_s)
+    baseline, timing = trials[-1].settings, trials[-1].timing
+    assert timing
+    step = context.require(questions.InspectStep(baseline))
+    if not step.accepts_one:  # then the job as written may fail on its own last batch
+        context.require(questions.CheckEdgeBatches(baseline))
+    context.stage("Timing the loader and the step apart")
+    split = context.require(questions.SplitTime(baseline, window_s, timing.samples_per_s))
+    if split.total_s < _CHEAP_BATCH * context.budget.total_s:
+        # A new process is slow for its first seconds, while its memory is paged in.
+        again = context.require(questions.Time(baseline, window_s))
+        split = replace(split, total_s=split.total_s * timing.samples_per_s / again.samples_per_s)
+        timing = replace(timing, samples_per_s=again.samples_per_s)
+        trials[-1] = replace(trials[-1], timing=timing)
+    facts = Facts(
+        context.machine, setup, data, step, baseline, timing, split, context.runner.supports
+    )
+    return replace(facts, data=_inspect_workers(context, facts, trials)), trials
+
+
+def diagnose(context: Context) -> Diagnosis:
+    """The inspection alone, and the experiments that it suggests."""
+    facts, _ = inspect(context, *describe(context), experiments.WINDOW_S)
+    context.stage("Testing the likely causes")
+    timeout_s = worker_timeout_s(context, facts.setup, facts.data)
+    timeout_s += _EXPERIMENT_BATCHES * facts.split.total_s
+    return experiments.diagnose(facts, lambda probe: context.runner.run(probe, timeout_s))

@@ -1,0 +1,44 @@
+"""What a search or a verification found out, for the reports."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from autotune.config import Config
+from autotune.records import Curve, Diagnosis, Facts, Trial, Usage
+from autotune.tuned import Measured, Tuned
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tuned: Tuned
+    config: Config
+    facts: Facts  # of the baseline
+    trials: list[Trial]
+    search_s: float
+    before: Diagnosis
+    after: Diagnosis | None = None
+    usage: Usage | None = None  # with the tuned settings
+    worth: dict[str, float] = field(default_factory=dict)  # speed-up lost by putting one back
+    curves: list[Curve] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`problems` is empty if the tuned file still holds."""
+
+    problems: list[str]
+    promised: Measured
+    measured: Measured | None
+    notes: list[str]
+
+    @property
+    def holds(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.holds
+
+    def as_dict(self) -> dict[str, Any]:
+        figures = {"promised": self.promised, "measured": self.measured}
+        dumped = {k: v and v.model_dump(mode="json", exclude_none=True) for k, v in figures.items()}
+        return {"holds": self.holds, "problems": self.problems, **dumped, "notes": self.notes}

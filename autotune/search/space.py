@@ -1,0 +1,192 @@
+"""What a search may choose from: the candidates, narrowed by the loop and the config."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from autotune.errors import ConfigError
+from autotune.records import Facts
+from autotune.search.candidates import CANDIDATES, RuledOut
+from autotune.search.context import Context
+from autotune.settings import CUDA_ONLY, WORKER_OPTIONS, WORKERS, Settings, describe, spell
+
+_TITLES = {
+    "cache": "The cache is off",
+    "num_workers": "No workers are added",
+    "cuda_graph": "CUDA Graphs are off",
+    "compile": "Tracing is off",
+    "fused_optimizer": "The fused optimizer is off",
+    "batch_size": "The batch size stays",
+}
+_WARMUP_PART, _LONGEST_WARMUP = 0.05, 200  # of the updates, and in updates
+_SHARED_MEMORY_ROOM = 0.7  # for the workers' batches. Other programs use it too
+
+
+class ImpossiblePin(ConfigError):
+    def __init__(self, source: str, problem: str) -> None:
+        super().__init__(f"{source}search.{problem}. Remove the pin, or the cause.")
+        self.problem = problem
+
+    def __reduce__(self) -> Any:
+        return ConfigError, self.args  # for the other ranks
+
+
+class Space:
+    def __init__(self, context: Context, facts: Facts) -> None:
+        self.facts, self.baseline, self._config = facts, facts.baseline, context.config
+        self.limits = {name: list(values) for name, values in context.config.search.items()}
+        self.choices = {name: self._choices(context, name) for name in CANDIDATES}
+        self._banned: set[tuple[str, Any]] = set()
+        product, sizes = self.baseline.samples_per_update, self.limits.get("batch_size")
+        self._accumulations = self.choices["accumulate"]
+        same = [n for n in self._accumulations if product % n == 0]
+        same = [n for n in same if sizes is None or product // n in sizes]
+        # The config allows no batch with the baseline's samples per update.
+        self.must_change = not same
+        self.choices["accumulate"] = same or [self.baseline.accumulate]
+
+    def _choices(self, context: Context, name: str) -> list[Any]:
+        own, wanted = getattr(self.baseline, name), self.limits.get(name)
+        found = CANDIDATES[name](self.facts)
+        if name not in self.facts.supports.settings:
+            found = RuledOut(f"{self.facts.supports.name} cannot apply it")
+        if not isinstance(found, RuledOut):
+            return wanted or list(dict.fromkeys([own, *found]))
+        allowed = list(dict.fromkeys([own, *found.rest]))
+        refused = [value for value in wanted or () if value not in allowed]
+        if wanted and refused == wanted:
+            source = context.job.source and f"{context.job.source}: "
+            values = " or ".join(map(spell, wanted))
+            raise ImpossiblePin(source, f"{name}: cannot be {values}: {found.reason}")
+        if refused or (found.tell and not wanted):
+            context.note(f"{_TITLES.get(name, f'`{name}` is limited')}: {found.reason}.")
+        if wanted:
+            self.limits[name] = [value for value in wanted if value in allowed]
+            return self.limits[name]
+        return [own] if name in CUDA_ONLY else allowed
+
+    @property
+    def job_samples(self) -> int | None:
+        """The length of the real job, over all processes."""
+        config, setup = self._config, self.facts.setup
+        if config.max_updates:
+            return config.max_updates * self.baseline.samples_per_update * setup.world_size
+        return (
+            config.epochs * setup.epoch_samples if config.epochs and setup.epoch_samples else None
+        )
+
+    def ban(self, name: str, value: Any) -> None:
+        self._banned.add((name, value))
+
+    def values(self, name: str) -> list[Any]:
+        return [value for value in self.choices[name] if (name, value) not in self._banned]
+
+    def starts(self) -> Iterator[Settings]:
+        """The baseline with the config's pins. More than one where a list lacks its value."""
+        moved = {
+            name: values
+            for name, values in self.choices.items()
+            if getattr(self.baseline, name) not in values and name != "batch_size"
+        }
+        for values in itertools.product(*moved.values()):
+            if settings := self.fit(self.baseline, **dict(zip(moved, values))):
+                yield settings
+
+    def holds_pins(self, settings: Settings) -> bool:
+        return all(
+            getattr(settings, name) in self.values(name)
+            for name in self.choices
+            if name != "batch_size"
+        )
+
+    def offered(self, settings: Settings, **wanted: Any) -> Settings | None:
+        """With as many of these values as are on offer."""
+        return self.fit(settings, **{k: v for k, v in wanted.items() if v in self.values(k)})
+
+    def sole_change(self, one: Settings, other: Settings) -> str | None:
+        """The one setting in which two differ. Workers count as one, with what comes with them."""
+        changed = one.changes_from(other).keys() & self.choices.keys()
+        if {one.cache, other.cache} != {"none"}:
+            changed -= set(WORKERS)
+        if "num_workers" in changed:
+            changed -= {*WORKER_OPTIONS, "num_threads", "pin_memory"}
+        return changed.pop() if len(changed) == 1 else None
+
+    def fit(self, settings: Settings, **changes: Any) -> Settings | None:
+        """With the changes, and what follows from them. None if that is not to be tried."""
+        if any(item in self._banned for item in changes.items()):
+            return None
+        if "accumulate" in changes:
+            changes["batch_size"] = max(1, settings.samples_per_update // changes["accumulate"])
+        settings, baseline = settings.replace(**changes), self.baseline
+        idle: dict[str, Any] = {}
+        if not settings.num_workers:
+            plain = Settings() if baseline.num_workers else baseline
+            idle |= {name: getattr(plain, name) for name in WORKER_OPTIONS}
+        if not settings.on_cuda and (baseline.on_cuda or self.facts.setup.accelerator):
+            idle |= {name: Settings.model_fields[name].default for name in CUDA_ONLY}
+            if settings.cache == "device":
+                idle["cache"] = "memory"
+            if (
+                settings.device == "cpu"
+                and settings.autocast not in self.facts.setup.cpu_precisions
+            ):
+                idle["autocast"] = "none"
+        if settings.cache == "device" and settings.on_cuda:
+            idle["pin_memory"] = baseline.pin_memory
+        free = {k: v for k, v in idle.items() if v in self.limits.get(k, (v,))}
+        settings = settings.replace(**free)
+        if (settings.cuda_graph and not settings.on_cuda) or self._overfills(settings):
+            return None
+        same_batch = settings.samples_per_update == baseline.samples_per_update
+        return self.with_rate(settings, "none") if same_batch else settings
+
+    def _overfills(self, settings: Settings) -> bool:
+        """Whether the batches that workers hold could fill shared memory, or memory itself."""
+        waiting = settings.num_workers * (settings.prefetch_factor or 2) + 2
+        needed = waiting * settings.batch_size * self.facts.data.largest_bytes
+        machine = self.facts.machine
+        room = min(machine.shared_bytes or math.inf, machine.free_bytes) / machine.processes
+        least = max(self.baseline.num_workers, min(self.choices["num_workers"]))
+        more = settings.num_workers > least or settings.batch_size > self.baseline.batch_size
+        more = more or settings.prefetch_factor != self.baseline.prefetch_factor
+        return bool(settings.num_workers) and more and needed > _SHARED_MEMORY_ROOM * room
+
+    def other_batches(self, settings: Settings) -> list[Settings]:
+        """With more or fewer samples per update, smallest first, and the first rule's rate."""
+        count = settings.accumulate
+        count = count if count in self._accumulations else self._accumulations[0]
+        sizes = self.choices["batch_size"]
+        if "batch_size" not in self.limits:
+            sizes = [size for size in sizes if size >= settings.batch_size] or [settings.batch_size]
+        found = (self.fit(settings.replace(accumulate=count), batch_size=n) for n in sorted(sizes))
+        changed = (s for s in found if s and s.samples_per_update != settings.samples_per_update)
+        return [self.with_rate(s, self.rules[0]) for s in changed]
+
+    @property
+    def rules(self) -> list[str]:
+        if self._config.lr_scaling != "auto" or "lr" in self.limits:
+            return [self._config.lr_scaling]
+        plain_sgd = str(self.facts.setup.identity.get("optimizer")).startswith("SGD")
+        return ["linear", "sqrt"] if plain_sgd else ["sqrt", "linear"]
+
+    def with_rate(self, settings: Settings, rule: str) -> Settings:
+        """The rate and the warm-up that follow from the samples per update."""
+        baseline, setup = self.baseline, self.facts.setup
+        scale = settings.samples_per_update / baseline.samples_per_update
+        factor = {"sqrt": math.sqrt(scale), "linear": scale}.get(rule, 1.0)
+        warmup = math.ceil(baseline.warmup_steps / scale)
+        if factor > 1 and "warmup_steps" in self.facts.supports.settings:
+            samples = self.job_samples or setup.epoch_samples or math.inf
+            updates = samples / (settings.samples_per_update * setup.world_size)
+            warmup = max(warmup, math.ceil(min(_WARMUP_PART * updates, _LONGEST_WARMUP)))
+        (lr,) = self.limits.get("lr", [baseline.lr * factor])
+        (warmup,) = self.limits.get("warmup_steps", [warmup])
+        return settings.replace(
+            lr=lr, lr_scale=lr / baseline.lr, batch_scale=scale, warmup_steps=warmup
+        )
+
+    def label(self, settings: Settings, beside: Settings | None = None) -> str:
+        changes = settings.changes_from(beside or self.baseline)
+        return describe({name: value for name, value in changes.items() if name in self.choices})

@@ -1,0 +1,1 @@
+"""The stages of a search. Each takes a deadline and returns a result."""

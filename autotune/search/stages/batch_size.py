@@ -1,0 +1,165 @@
+"""Chooses another batch size, where one is clearly faster and the model learns as well."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+
+from autotune.checks.learning import Refusal
+from autotune.errors import Cause
+from autotune.records import Curve, Failure, Trial
+from autotune.search.stages.eager import one_at_a_time
+from autotune.search.stages.learning_runs import PARTIAL_LIMIT, LearningRuns
+from autotune.search.trials import Trials
+from autotune.settings import Settings
+
+LEAST_BATCH_GAIN = 1.1  # a smaller gain is not worth any risk to the model
+_STILL_GAINING, _MOST_IDLE_SIZES = 1.05, 2  # doubling stops after two sizes that add less
+# The parts of the remaining time for timing the sizes and for tuning one, with the learning check
+# and without it.
+_TIMING, _TUNING, _TIMING_UNCHECKED, _TUNING_UNCHECKED = 0.25, 0.08, 0.7, 0.6
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class BatchChoice:
+    best: Settings | None = None
+    curves: list[Curve] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+
+def _eager_twin(trials: Trials, same: Settings) -> Settings:
+    """Not compiled, since each size would compile anew."""
+    space = trials.space
+    plain = space.offered(same, compile="none") or same
+    if plain.cache == "none":  # one that did not pay may, once the step is cheaper
+        ran = {trial.settings.cache for trial in trials.history.trials if trial.status == "ok"}
+        plain = space.fit(plain, cache=[c for c in space.values("cache") if c in ran][-1]) or plain
+    return plain
+
+
+def _time_sizes(
+    trials: Trials, same: Settings, most_scale: float, until: float, first_until: float
+) -> tuple[list[Settings], list[str]]:
+    """The sizes that run, smallest first, and what ruled out the others."""
+    space, history, plain = trials.space, trials.history, _eager_twin(trials, same)
+    sizes: list[Settings] = []
+    refusals: list[str] = []
+    fastest, idle = history.rate(plain if history.works(plain) else same), 0
+    for settings in space.other_batches(plain):
+        required = space.must_change and not sizes
+        if not required and not trials.affords(until if sizes else first_until, settings, settings):
+            if not sizes and not refusals:
+                refusals.append("no other batch size was tried, for lack of time. Raise the budget")
+            break
+        enough = idle >= _MOST_IDLE_SIZES or settings.batch_scale > most_scale
+        if enough and not required and "batch_size" not in space.limits:
+            break
+        if settings not in history and (failure := trials.checker.problem(settings)):
+            trials.enter(Trial.of(settings, failure))
+        trial = trials.run(settings, trials.context.budget.patience_s if required else 0)
+        if history.works(settings):
+            sizes.append(settings)
+            idle = 0 if history.rate(settings) > _STILL_GAINING * fastest else idle + 1
+            fastest = max(fastest, history.rate(settings))
+            continue
+        refusals.append(f"batch {settings.batch_size} is ruled out: {trial.reason.rstrip('.')}")
+        if trial.status not in ("error", "rejected") or trial.cause is Cause.NO_HEADROOM:
+            break  # a larger one would fare no better
+        idle += 1
+    return sizes, refusals
+
+
+def _tuned(
+    trials: Trials, size: Settings, mode: str, fraction: float, until: float, *names: str
+) -> Settings:
+    soon = trials.context.budget.part(fraction, until)
+    best = one_at_a_time(trials, size, soon, ("num_workers", "num_threads", *names))
+    # What helps the eager step may slow the compiled one, so both are compiled.
+    for eager in (size, best) if mode != size.compile else ():
+        best = trials.challenge(best, trials.space.fit(eager, compile=mode), until)
+    return best
+
+
+def _fastest_reference(trials: Trials, same: Settings) -> Settings:
+    """A compilation that does not pay for one short job does for several runs of it."""
+    compiled = [same.replace(compile=mode) for mode in trials.space.values("compile")]
+    fastest = max([same, *filter(trials.history.works, compiled)], key=trials.history.rate)
+    return same if trials.checker.problem(fastest) else fastest
+
+
+def _compile_gain(trials: Trials, same: Settings) -> float:
+    """Over the best eager trial at the user's size: its exact twin may not have been timed."""
+    timed = filter(trials.history.works, (trial.settings for trial in trials.history.trials))
+    eager = [trials.score(s) for s in timed if s.compile == "none" and s.batch_scale == 1]
+    return trials.score(same) / max(eager, default=trials.score(same))
+
+
+def _choose_checked(trials: Trials, same: Settings, until: float) -> BatchChoice:
+    context, reference = trials.context, _fastest_reference(trials, same)
+    most = math.inf if LearningRuns(trials, reference, until).whole else PARTIAL_LIMIT
+    sizes, refusals = _time_sizes(trials, same, most, context.budget.part(_TIMING, until), until)
+    runs, best = LearningRuns(trials, reference, until), None
+
+    def refuse(settings: Settings, reason: str) -> None:
+        gain = trials.score(settings) / trials.score(same)
+        speed = f"is {gain:.1f}x faster, but" if gain >= _STILL_GAINING else "is no faster, and"
+        refusals.append(f"batch {settings.batch_size} {speed} {reason}")
+        trials.history.reject(settings, Failure("rejected", reason))
+
+    for size in sizes:
+        required = trials.space.must_change and not best
+        needed = 0 if required else LEAST_BATCH_GAIN * trials.score(best or same)
+        hope = 1 if size.compile == same.compile else _compile_gain(trials, same)
+        if trials.score(size) * hope < needed:
+            continue
+        obstacle = runs.obstacle(size)
+        settings = size if obstacle else _tuned(trials, size, same.compile, _TUNING, until)
+        if trials.score(settings) < needed:
+            continue
+        verdict = Refusal(obstacle) if obstacle else runs.judge(settings)
+        if isinstance(verdict, Settings):
+            log.info("batch_size: %d: won, and learns as well", verdict.batch_size)
+            trials.cleared.append(best := verdict)
+            continue
+        refuse(settings, verdict.reason)
+        fastest = max(sizes, key=trials.score)
+        if runs.whole and not obstacle and fastest.batch_size > size.batch_size:
+            # Users would try the fastest size next, so they are told what it would cost.
+            verdict = runs.judge(fastest, seeds=1)
+            if isinstance(verdict, Refusal) and verdict.learns_worse:
+                refuse(fastest, verdict.reason)
+        if not required:
+            break
+    if runs.curves:
+        context.note(runs.coverage())
+    return BatchChoice(best, list(runs.curves.values()), refusals)
+
+
+def _choose_fastest(trials: Trials, same: Settings, until: float) -> BatchChoice:
+    soon = trials.context.budget.part(_TIMING_UNCHECKED, until)
+    sizes, refusals = _time_sizes(trials, same, math.inf, soon, until)
+    if sizes:
+        fastest = max(sizes, key=trials.score)
+        best = _tuned(trials, fastest, same.compile, _TUNING_UNCHECKED, until, "autocast", "device")
+        if trials.space.must_change or trials.score(best) >= LEAST_BATCH_GAIN * trials.score(same):
+            trials.cleared.append(best)
+            return BatchChoice(best, refusals=refusals)
+    return BatchChoice(refusals=refusals)
+
+
+def tune_batch_size(trials: Trials, same: Settings, until: float) -> BatchChoice:
+    """`same` is the best at the user's own batch size."""
+    context, space = trials.context, trials.space
+    choose = _choose_checked if context.config.learning_check else _choose_fastest
+    choice = choose(trials, same, until)
+    for text in choice.refusals:
+        log.info("%s", text)
+        context.note(f"{text[0].upper()}{text[1:]}.")
+    if space.must_change and choice.best is None:
+        name = "batch_size" if "batch_size" in space.limits else "accumulate"
+        raise context.config_error(
+            f"search.{name}: changes the samples per update, and that was not cleared: "
+            f"{'; '.join(choice.refusals) or 'it does not fit in memory'}. "
+            "Put it under `baseline` if you train with it, or set `learning_check: false`."
+        )
+    return choice

@@ -1,0 +1,86 @@
+"""Compiling is dear: only the best settings are compiled, and only if the step holds them back."""
+
+from autotune.diagnose.findings import is_overhead
+from autotune.errors import Cause
+from autotune.records import Timing
+from autotune.search.budget import budget_of
+from autotune.search.trials import Trials
+from autotune.settings import Settings
+
+_COLD_COMPILER_S = 30  # a machine's first compilation builds the compiler's headers
+_SLOW_SETUP_S = 8  # no warm cache takes so long to load
+_GUESS_ERROR = 1.5  # the factor by which the cost model misjudges a compilation
+
+
+def _modes(trials: Trials) -> list[str]:
+    return [mode for mode in trials.space.values("compile") if mode != "none"]
+
+
+def _is_worth_trying(trials: Trials, best: Settings, mode: str) -> bool:
+    facts = trials.space.facts
+    if "compile" in trials.space.limits:
+        return True
+    batch_s = best.batch_size * facts.setup.world_size / trials.history.rate(best)
+    if best.cache == "none" and batch_s > 2 * facts.split.step_s:
+        return False  # it waits for data
+    if mode == "max-autotune":
+        return best.on_cuda and best.compile != "none"
+    # torch.compile's guards and autograd cost a small model more than its kernels save.
+    return mode == "traced" or best.on_cuda or not is_overhead(facts, facts.split)
+
+
+def time_to_compile_s(trials: Trials, best: Settings) -> float:
+    """What to set aside for the first mode. One that overruns costs a new trial process too."""
+    modes = _modes(trials)
+    if not modes or not _is_worth_trying(trials, best, modes[0]):
+        return 0.0
+    guess_s = trials.costs.compile_s(best.replace(compile=modes[0]))
+    return _GUESS_ERROR * guess_s + trials.context.runner.start_s
+
+
+def _retime_setup(trials: Trials, best: Settings, compiled: Settings, until: float) -> Settings:
+    """A short job may not repay a cold compilation, but the script will find it on disk."""
+    history, costs, runner = trials.history, trials.costs, trials.context.runner
+    faster = history.works(compiled) and history.rate(compiled) > history.rate(best)
+    if not (faster and trials.space.job_samples and costs.setup_s(compiled) > _SLOW_SETUP_S):
+        return best
+    if trials.context.budget.left_s(until) < runner.start_s + _SLOW_SETUP_S:
+        return best
+    runner.restart()
+    if isinstance(timing := trials.timer.measure(compiled), Timing):
+        costs.script_compile_s[compiled.compile] = timing.setup_s
+    history.paired(compiled, best).clear()
+    history[compiled].value = None
+    return trials.challenge(best, compiled, until)
+
+
+def tune_compile(trials: Trials, best: Settings, until: float, first_until: float) -> Settings:
+    """The first mode may run to `first_until`. The others run only in spare time."""
+    context, first = trials.context, True
+
+    def untimed(mode: str, cause: str, more_s: float) -> None:
+        budget = budget_of(context.budget.total_s + _GUESS_ERROR * more_s)
+        context.note(f"`compile: {mode}` was not timed: {cause}. A budget of {budget} should do.")
+
+    for mode in _modes(trials):
+        candidate = trials.space.offered(best, compile=mode)
+        if mode == best.compile or not candidate or not _is_worth_trying(trials, best, mode):
+            continue
+        left_s = context.budget.left_s(first_until if first else until) - context.runner.start_s
+        guess_s = trials.costs.measure_s(candidate)
+        needed_s = guess_s / _GUESS_ERROR if first else guess_s * _GUESS_ERROR
+        if candidate not in trials.history and left_s < needed_s:
+            untimed(
+                mode, "there was no time left", 2 * needed_s + (_COLD_COMPILER_S if first else 0)
+            )
+            break
+        context.stage(f"Compiling the step ({mode})")
+        best = trials.challenge(best, candidate, first_until, timeout_s=max(left_s, 1.0))
+        if best is not candidate:
+            best = _retime_setup(trials, best, candidate, first_until)
+        trial, first = trials.history[candidate].trial, False
+        if trial.status == "timeout":
+            untimed(mode, f"it had not finished after {left_s:.0f} s", 2 * left_s)
+        if trial.status == "timeout" or trial.cause is Cause.NO_COMPILER:
+            break
+    return best

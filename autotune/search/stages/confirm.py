@@ -1,0 +1,110 @@
+"""Times the finalists beside the baseline, in turns, with measurements that chose nothing."""
+
+from collections.abc import Hashable
+from itertools import permutations
+
+from autotune import stats
+from autotune.search.budget import OVERTIME
+from autotune.search.history import key
+from autotune.search.trials import Trials
+from autotune.settings import Settings
+from autotune.tuned import Measured
+
+# An interval needs three rounds, and a trimmed one five. Beyond sixteen it narrows too slowly.
+FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 3, 5, 16
+_PRECISION = 1.04  # an interval's upper end over its middle, at which it is narrow enough
+_LEAST_LEAD = 1.02  # less is not worth a change to the user's job
+_LARGE_LEAD = 1.1  # too large to give up for want of rounds
+_CLEAR_LEAD = 1.2  # beyond what noise does to one measurement of each side
+
+
+class Confirmation:
+    """The rounds so far, and what follows from them. Without any, it goes by the trials."""
+
+    def __init__(self, trials: Trials) -> None:
+        self._trials, self._baseline = trials, trials.space.baseline
+        self._rates: dict[Hashable, list[float]] = {}
+        self.rounds = 0
+
+    @property
+    def confirmed(self) -> bool:
+        return self.rounds >= FEWEST_ROUNDS
+
+    def add_round(self, rates: dict[Settings, float]) -> None:
+        self.rounds += 1
+        for settings, rate in rates.items():
+            self._rates.setdefault(key(settings), []).append(rate)
+
+    def is_precise(self, sides: list[Settings]) -> bool:
+        if self.rounds < (_ENOUGH_ROUNDS if len(sides) > 1 else FEWEST_ROUNDS):
+            return False
+        ratios = [self.ratio(side, self._baseline) for side in sides]
+        return all(ratio.high < _PRECISION * ratio.value for ratio in ratios)
+
+    def _rates_of(self, settings: Settings) -> list[float]:
+        fair = self._rates.get(key(settings), [])
+        return fair if len(fair) >= FEWEST_ROUNDS else [self._trials.history.rate(settings)]
+
+    def ratio(self, settings: Settings, over: Settings) -> stats.Estimate:
+        return stats.ratio(self._rates_of(settings), self._rates_of(over))
+
+    def _gain(self, settings: Settings, other: Settings) -> stats.Estimate:
+        """On the search's objective."""
+        scores = ([self._trials.score(s, r) for r in self._rates_of(s)] for s in (settings, other))
+        return stats.ratio(*scores)
+
+    def leads_in_doubt(self, settings: Settings, other: Settings) -> bool:
+        gain = self._gain(settings, other)
+        return self._trials.history.works(settings) and gain.value > _LARGE_LEAD and gain.low <= 1
+
+    def beats(self, settings: Settings, other: Settings, least: float = _LEAST_LEAD) -> bool:
+        if not self._trials.history.works(settings):
+            return False
+        gain = self._gain(settings, other)
+        return gain.value >= least and (
+            gain.low > 1 if self.confirmed else gain.value > _CLEAR_LEAD
+        )
+
+    def measured(self, settings: Settings) -> Measured:
+        trials, baseline = self._trials, self._baseline
+        ratio = self.ratio(settings, baseline)
+        before = stats.mean(self._rates_of(baseline), trimmed=True).value
+        rate = before * ratio.value
+        timing = trials.history[settings].trial.timing
+        job_s, before_s = trials.job_s(settings, rate), trials.job_s(baseline, before)
+        interval = (ratio.low, ratio.high) if self.confirmed else (ratio.value, ratio.value)
+        return Measured(
+            samples_per_s=_short(rate),
+            baseline_samples_per_s=_short(before),
+            speedup=_short(ratio.value),
+            speedup_interval=(_short(interval[0]), _short(interval[1])),
+            setup_s=round(trials.costs.setup_s(settings), 2),
+            confirmed=self.confirmed,
+            extrapolated=bool(timing and timing.extrapolated),
+            job_s=job_s and _short(job_s),
+            baseline_job_s=before_s and _short(before_s),
+            job_speedup=_short(before_s / job_s) if job_s and before_s else None,
+        )
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.5g}")
+
+
+def confirm(trials: Trials, finalists: list[Settings], until: float) -> Confirmation:
+    """It runs past `until` only where the result would stay open."""
+    budget, baseline, result = trials.context.budget, trials.space.baseline, Confirmation(trials)
+    sides = list({key(side): side for side in (*finalists, baseline)}.values())
+    while result.rounds < _MOST_ROUNDS and not result.is_precise(sides):
+        in_doubt = any(result.leads_in_doubt(*pair) for pair in permutations(sides, 2))
+        is_open = in_doubt or not result.confirmed
+        deadline = max(until, OVERTIME * budget.total_s) if is_open else until
+        if not trials.affords(deadline, *sides * max(1, FEWEST_ROUNDS - result.rounds)):
+            break
+        sides.reverse()
+        rates = {side: rate for side in sides if (rate := trials.timer.again(side))}
+        if baseline not in rates:
+            break
+        result.add_round(rates)
+        sides = list(rates)
+    return result

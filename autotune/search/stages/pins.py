@@ -1,0 +1,36 @@
+"""Applies the config's pins to the baseline, or names the one that cannot hold."""
+
+from itertools import islice
+
+from autotune.records import Trial
+from autotune.search.trials import Trials
+from autotune.settings import Settings, spell
+
+_MOST_COMBINATIONS = 8
+
+
+def _try(trials: Trials, settings: Settings) -> Trial:
+    may_be_slow = settings.compile != "none" or settings.autocast != "none"
+    return trials.run(settings, trials.context.budget.patience_s if may_be_slow else 0)
+
+
+def apply_pins(trials: Trials) -> Settings:
+    """What the search falls back to: the baseline, with the pins."""
+    space, context, trial = trials.space, trials.context, None
+    for settings in islice(space.starts(), _MOST_COMBINATIONS):
+        if (trial := _try(trials, settings)).status == "ok":
+            return settings
+    if trial is None:
+        names = ", ".join(f"search.{name}" for name in space.limits)
+        raise context.config_error(f"{names}: cannot run together. Remove one of them.")
+    changes = trial.settings.changes_from(space.baseline)
+    pins = {name: value for name, value in changes.items() if name in space.limits}
+    for name, value in pins.items() if len(pins) > 1 else ():
+        alone = space.fit(space.baseline, **{name: value})
+        if alone and (single := _try(trials, alone)).status != "ok":
+            trial, pins = single, {name: value}
+            break
+    named = " and ".join(f"search.{name}: {spell(value)}" for name, value in pins.items())
+    raise context.config_error(
+        f"{named} cannot be used: {trial.reason.rstrip('.')}. Remove the pin, or the cause."
+    )

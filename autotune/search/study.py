@@ -1,0 +1,176 @@
+"""The Optuna study that every candidate is asked of, and its journal on disk."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.samplers import BaseSampler, PartialFixedSampler, RandomSampler, TPESampler
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+from pydantic import TypeAdapter
+
+from autotune.errors import ConfigError
+from autotune.records import Facts, Trial
+from autotune.settings import Settings
+
+_NAME = "autotune"
+_TRIAL, _FACTS = TypeAdapter(Trial), TypeAdapter(Facts)
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            yield
+    finally:
+        optuna.logging.set_verbosity(level)
+
+
+def _storage(path: Path) -> JournalStorage:
+    Path(f"{path}.lock").unlink(missing_ok=True)  # left by a killed search, it would block for 30 s
+    return JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path))))
+
+
+def _state(value: float | None) -> TrialState:
+    """A failure is told as pruned, because a sampler learns nothing from FAIL."""
+    return TrialState.PRUNED if value is None else TrialState.COMPLETE
+
+
+def _with_trials(frozen: list[FrozenTrial]) -> list[tuple[FrozenTrial, Trial]]:
+    """Less the repeats, and what was running when a search was killed."""
+    told = (each for each in frozen if "trial" in each.user_attrs)
+    return [(each, _TRIAL.validate_python(each.user_attrs["trial"])) for each in told]
+
+
+@dataclass(frozen=True)
+class Saved:
+    facts: Facts
+    trials: list[tuple[FrozenTrial, Trial]]
+
+    @classmethod
+    def read(cls, path: Path, stamp: dict[str, Any]) -> "Saved | None":
+        """None if no search was saved there."""
+        if not path.exists():
+            return None
+        with path.open("rb+") as file:  # half a line would corrupt the next one
+            file.truncate(file.read().rfind(b"\n") + 1)
+        advice = "Run without --resume to start again."
+        try:
+            with _quietly():
+                storage = _storage(path)
+                if not storage.get_all_studies():
+                    return None
+                study = optuna.load_study(study_name=_NAME, storage=storage)
+        except (ValueError, KeyError, TypeError):
+            raise ConfigError(f"{path}: is damaged, or is not a saved search. {advice}") from None
+        if not (header := study.user_attrs.get("search")):
+            return None
+        if changed := [name for name, now in stamp.items() if header["stamp"].get(name) != now]:
+            raise ConfigError(
+                f"{path}: cannot be resumed: the {' and the '.join(changed)} changed. {advice}"
+            )
+        return cls(_FACTS.validate_python(header["facts"]), _with_trials(study.trials))
+
+
+class Study:
+    def __init__(
+        self,
+        choices: dict[str, list[Any]],
+        stamp: dict[str, Any],
+        saved: Saved,
+        path: Path | None = None,
+        sampler: BaseSampler | None = None,
+    ) -> None:
+        self._choices = {name: values for name, values in choices.items() if len(values) > 1}
+        facts = _FACTS.dump_python(saved.facts, mode="json", exclude={"supports"})
+        self._path, self._header = path, {"stamp": stamp, "facts": facts}
+        # The queued trials are TPE's start-up. The seed differs on resuming, or draws would repeat.
+        self._sampler = sampler or TPESampler(n_startup_trials=0, seed=len(saved.trials))
+        self.exhausted = False  # the sampler has nothing more to propose
+        self._rebuild([self._frozen(was, trial, was.value) for was, trial in saved.trials])
+
+    def _params(self, settings: Settings) -> dict[str, Any]:
+        return {name: v for name, v in settings if v in self._choices.get(name, ())}
+
+    def _distributions(self, params: dict[str, Any]) -> dict[str, BaseDistribution]:
+        return {name: CategoricalDistribution(self._choices[name]) for name in params}
+
+    def ask(self, settings: Settings) -> optuna.Trial:
+        """A queued trial."""
+        params = self._params(settings)
+        self._study.sampler = RandomSampler()  # which has nothing to choose
+        self._study.enqueue_trial(params)
+        return self._study.ask(self._distributions(params))
+
+    def sample(self, like: Settings, free: list[str]) -> tuple[optuna.Trial, dict[str, Any]]:
+        """A trial in which the sampler chooses the `free` settings, and its values for them."""
+        held = {name: value for name, value in self._params(like).items() if name not in free}
+        with _quietly():
+            self._study.sampler = PartialFixedSampler(held, self._sampler)
+            asked = self._study.ask(self._distributions(held))
+            for name in free:
+                try:
+                    asked.suggest_categorical(name, self._choices[name])
+                except ValueError as error:  # as from a GridSampler whose grid lacks it
+                    log.info("The sampler leaves %s as it is: %s", name, error)
+        return asked, {name: value for name, value in asked.params.items() if name in free}
+
+    def tell(self, asked: optuna.Trial, trial: Trial | None, value: float | None) -> None:
+        """Without a trial, it was a repeat or could not run. Pruning steers the sampler away."""
+        if trial:
+            asked.set_user_attr("trial", _TRIAL.dump_python(trial, mode="json"))
+        with _quietly():
+            self._study.tell(asked, value, _state(value))
+
+    def revise(self, current: Callable[[Settings], tuple[Trial, float | None]]) -> None:
+        """Optuna never changes a finished trial, so what later checks refuse needs a new study."""
+        told = _with_trials(self._study.trials)
+        self._rebuild([self._frozen(was, *current(trial.settings)) for was, trial in told])
+
+    def _frozen(self, was: FrozenTrial, trial: Trial, value: float | None) -> FrozenTrial:
+        params = self._params(trial.settings)
+        frozen = optuna.trial.create_trial(
+            state=_state(value),
+            value=value,
+            params=params,
+            distributions=self._distributions(params),
+            user_attrs={"trial": _TRIAL.dump_python(trial, mode="json")},
+            system_attrs=was.system_attrs,
+        )
+        frozen.datetime_start = was.datetime_start
+        frozen.datetime_complete = was.datetime_complete or frozen.datetime_complete
+        return frozen
+
+    def _create(self, trials: list[FrozenTrial], path: Path | None) -> optuna.Study:
+        with _quietly():
+            storage = _storage(path) if path else None
+            study = optuna.create_study(storage=storage, study_name=_NAME, direction="maximize")
+        study.set_user_attr("search", self._header)
+        study.add_trials(trials)
+        return study
+
+    def _rebuild(self, trials: list[FrozenTrial]) -> None:
+        if self._path:
+            scratch = Path(f"{self._path}.new")
+            scratch.unlink(missing_ok=True)
+            self._create(trials, scratch)
+            scratch.replace(self._path)
+            self._study = optuna.load_study(study_name=_NAME, storage=_storage(self._path))
+        else:
+            self._study = self._create(trials, None)
+        # A finite sampler calls this at its end, which Optuna allows only inside `optimize`.
+        vars(self._study)["stop"] = lambda: setattr(self, "exhausted", True)
+
+    def detached(self) -> optuna.Study:
+        """A copy that needs no file."""
+        return self._create(self._study.trials, None)

@@ -1,0 +1,210 @@
+"""The ask-and-tell loop: ask the study for a candidate, time it, compare it, check it, and tell."""
+
+import logging
+import math
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import optuna
+
+from autotune.checks.checker import Checker
+from autotune.errors import Cause
+from autotune.probes.questions import Probe
+from autotune.records import Event, Trial
+from autotune.search.comparison import LEAST_GAIN, Decision, decide
+from autotune.search.context import Context
+from autotune.search.costs import Costs
+from autotune.search.history import History, key
+from autotune.search.space import Space
+from autotune.search.study import Study
+from autotune.search.timer import Timer
+from autotune.settings import Settings, describe
+
+_FLOOR = 0.6  # of the best's speed. Other work rarely takes more than this from one measurement
+_STALE = 4  # measurements, after which the best is timed again because the machine drifts
+_CHECK_MEASUREMENTS = 6  # a check trains both sides a few times, each on a few batches
+log = logging.getLogger(__name__)
+
+
+class Trials:
+    """A method that takes `best` returns the better settings, which have passed their checks."""
+
+    def __init__(self, context: Context, space: Space, study: Study) -> None:
+        self.context, self.space, self.study = context, space, study
+        self.history = History()
+        self.costs = Costs(space.facts, context.budget, context.runner, self.history)
+        self.timer = Timer(context, space, self.history, self.costs)
+        self.checker = Checker(space.facts, self._run_check)
+        self.winners: list[Settings] = []
+        self.cleared: list[Settings] = []  # by the learning check
+        self.untried: dict[Settings, float] = {}  # for lack of time, and what each would cost
+
+    def _run_check(self, probe: Probe[Any]) -> Any:
+        expected_s = _CHECK_MEASUREMENTS * self.costs.measure_s(self.space.baseline, probe.settings)
+        return self.context.runner.run(probe, self.costs.timeout_s(probe.settings, expected_s))
+
+    def affords(self, until: float, *candidates: Settings) -> bool:
+        return self.costs.measure_s(*candidates) < self.context.budget.left_s(until)
+
+    def job_s(self, settings: Settings, rate: float) -> float | None:
+        samples = self.space.job_samples
+        return self.costs.setup_s(settings) + samples / rate if samples else None
+
+    def score(self, settings: Settings, rate: float | None = None) -> float:
+        """The objective, in samples a second: over the whole job if its length is known."""
+        rate = rate or self.history.rate(settings)
+        job_s = self.job_s(settings, rate)
+        return (self.space.job_samples or 0) / job_s if job_s else rate
+
+    def value(self, settings: Settings) -> float:
+        return self.history[settings].value or self.score(settings)
+
+    def standing(self, settings: Settings) -> tuple[Trial, float | None]:
+        """The trial, and its value for the study. What no check allows to win has none."""
+        trial = self.history[settings].trial
+        sizes = {each.samples_per_update for each in (self.space.baseline, *self.cleared)}
+        allowed = settings.samples_per_update in sizes and not self.checker.has_refused(settings)
+        return trial, self.value(settings) if trial.status == "ok" and allowed else None
+
+    @contextmanager
+    def _asking(self, settings: Settings, asked: optuna.Trial | None = None) -> Iterator[None]:
+        """Every trial gets a final state, on Ctrl-C too."""
+        asked = asked or self.study.ask(settings)
+        try:
+            yield
+        finally:
+            trial, value = self.standing(settings) if settings in self.history else (None, None)
+            self.study.tell(asked, trial, value)
+        self.context.emit(Event("trial", self.space.label(settings), trial))
+
+    def restore(self, trial: Trial) -> None:
+        """Enter a trial that the study has already."""
+        self.history.add(trial)
+        if trial.timing:
+            self.costs.learn_setup(trial.settings, trial.timing)
+
+    def enter(self, trial: Trial) -> None:
+        """Enter a trial of the inspection, which ran before the choices were known."""
+        with self._asking(trial.settings):
+            self.restore(trial)
+
+    def run(self, settings: Settings, timeout_s: float = 0.0) -> Trial:
+        """Time and check settings on their own, with no comparison."""
+        if settings in self.history:
+            self._check(settings)
+        else:
+            with self._asking(settings):
+                self.timer.first(settings, 0.0, timeout_s)
+                self._check(settings)
+        return self.history[settings].trial
+
+    def _check(self, settings: Settings) -> None:
+        if self.history.works(settings) and (failure := self.checker.problem(settings)):
+            self.history.reject(settings, failure)
+
+    def challenge(
+        self,
+        best: Settings,
+        candidate: Settings | None,
+        until: float,
+        margin: float = LEAST_GAIN,
+        timeout_s: float = 0.0,
+        asked: optuna.Trial | None = None,
+    ) -> Settings:
+        """With a timeout, a new candidate is timed even beyond `until`."""
+        history = self.history
+        if candidate is None or key(candidate) == key(best):
+            return best
+        if candidate in history:
+            works = history.works(candidate)  # an old failure may have had another cause
+            return self._compare(best, candidate, until, margin) if works else best
+        if not (timeout_s or asked or self.affords(until, candidate)):
+            self.untried[candidate] = self.costs.measure_s(candidate)
+            log.info("%s: not tried, for lack of time", self.space.label(candidate))
+            return best
+        with self._asking(candidate, asked):
+            if history.age(best) >= _STALE and self.affords(until, best, best, candidate):
+                self.timer.again(best)
+            self.timer.first(candidate, _FLOOR * self.score(best), timeout_s)
+            if history.works(candidate):
+                gain = math.log(self.score(candidate) / self.score(best, history.peak(best)))
+                history.paired(candidate, best).append(gain)
+            return self._compare(best, candidate, until, margin)
+
+    def sample(self, best: Settings, free: list[str], until: float) -> Settings:
+        """Let the sampler choose the `free` settings of one candidate."""
+        asked, values = self.study.sample(best, free)
+        candidate = self.space.fit(best, **values)
+        if candidate is None or candidate in self.history:
+            self.study.tell(asked, None, None)
+            return best
+        return self.challenge(best, candidate, until, asked=asked)
+
+    def time_pair(self, candidate: Settings, best: Settings) -> bool:
+        """In turns, so that one measurement of the best serves the candidates on either side."""
+        history = self.history
+        gains = history.paired(candidate, best)
+        recent = not gains and history.age(best) < _STALE
+        ours = history.peak(best) if recent else self.timer.again(best)
+        theirs = self.timer.again(candidate)
+        if theirs and ours:
+            gains.append(math.log(self.score(candidate, theirs) / self.score(best, ours)))
+        return bool(theirs and ours)
+
+    def _decide(self, best: Settings, candidate: Settings, until: float, margin: float) -> Decision:
+        history = self.history
+        while history.works(candidate) and history.works(best):
+            gains, more_time = history.paired(candidate, best), self.affords(until, candidate, best)
+            if gains:
+                decision = decide(gains, margin, history.noise, more_time)
+            else:  # values from other comparisons only sort out
+                behind = math.log(self.value(best) / self.value(candidate)) + margin
+                hopeless = behind > 2 * history.noise or not more_time
+                decision = Decision.LOST if hopeless else Decision.OPEN
+            if decision is not Decision.OPEN:
+                return decision
+            if not self.time_pair(candidate, best) and history.works(best):
+                break
+        return (
+            Decision.WON if history.works(candidate) and not history.works(best) else Decision.LOST
+        )
+
+    def _compare(
+        self, best: Settings, candidate: Settings, until: float, margin: float
+    ) -> Settings:
+        history = self.history
+        decision = self._decide(best, candidate, until, margin)
+        if decision is Decision.WON:
+            self._check(candidate)
+        label = self.space.label(candidate, best)
+        if not history.works(candidate):
+            log.info("%s: ruled out: %s", label, history[candidate].trial.reason)
+            self._rule_out(history[candidate].trial, best)
+            return best
+        if gains := history.paired(candidate, best):
+            ratio = math.exp(statistics.median(gains))
+            history[best].value = self.value(best)
+            history[candidate].value = self.value(best) * ratio
+            why = (
+                "%s: %s, at %.2fx the best's speed over %d pairs. It needed %.2fx; noise is %.0f %%"
+            )
+            log.info(why, label, decision, ratio, len(gains), math.exp(margin), 100 * history.noise)
+        if decision is Decision.LOST:
+            return best
+        self.winners.append(candidate)
+        return candidate
+
+    def _rule_out(self, trial: Trial, best: Settings) -> None:
+        """Where one setting is to blame for a failure, that value is not tried again."""
+        space = self.space
+        if trial.cause is Cause.STATEFUL_DATASET:  # seen in more rows than the inspection read
+            for count in set(space.choices["num_workers"]) - {space.baseline.num_workers}:
+                space.ban("num_workers", count)
+        if name := space.sole_change(trial.settings, best):
+            value = getattr(trial.settings, name)
+            space.ban(name, value)
+            if name != "compile" or trial.status != "timeout":  # which that stage explains
+                reason = trial.reason.rstrip(".")
+                self.context.note(f"`{describe({name: value})}` is ruled out: {reason}.")

@@ -1,0 +1,102 @@
+"""Carries a job, with its lambdas, notebook classes and live objects, into a trial process."""
+
+import ast
+import marshal
+import multiprocessing
+import pickle
+import sys
+import traceback
+import types
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from autotune.config import Job
+from autotune.errors import ConfigError
+
+
+@dataclass
+class Payload:
+    job: Job
+    start_method: str | None
+    script: str | None  # the caller's `__main__`
+    guarded: bool
+    threads: int | None
+    from_script: list[Any] = field(
+        default_factory=list
+    )  # last, since it fills as the job is packed
+
+
+def _is_guarded() -> bool:
+    """Whether a spawned worker, which imports the script again, would stay out of this call."""
+    main = sys.modules["__main__"]
+    if getattr(main.__spec__, "name", "").endswith("__main__"):
+        return True  # a package's `__main__` is not imported again
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_globals is vars(main) and frame.f_code.co_name == "<module>":
+            return any(
+                isinstance(node, ast.If)
+                and "__main__" in ast.unparse(node.test)
+                and node.lineno <= line <= (node.end_lineno or line)
+                for node in ast.walk(ast.parse(Path(str(main.__file__)).read_bytes()))
+            )
+    return True
+
+
+def pack(job: Job, path: Path) -> None:
+    main, torch = sys.modules["__main__"], sys.modules.get("torch")
+    script = getattr(main, "__file__", None)
+    script = str(Path(script).absolute()) if script and Path(script).is_file() else None
+    method = multiprocessing.get_start_method(allow_none=True)
+    threads = torch.get_num_threads() if torch else None
+    payload = Payload(job, method, script, not script or _is_guarded(), threads)
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, types.CodeType):  # cloudpickle would drop its file's name
+                return marshal.loads, (marshal.dumps(item),)
+            named = isinstance(item, type | types.FunctionType) and item.__module__ == "__main__"
+            if named and getattr(main, item.__qualname__, None) is item:
+                payload.from_script.append(item)
+            return super().reducer_override(item)
+
+    try:
+        with path.open("wb") as file:
+            if torch:  # which, unlike pickle, writes a storage once for all its views
+                module = types.SimpleNamespace(Pickler=Pickler, __name__=__name__)
+                torch.save(payload, file, pickle_module=module, pickle_protocol=5)
+            else:
+                Pickler(file).dump(payload)
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise ConfigError(
+            f"The job cannot be copied to the trial process: {error}. "
+            "Pass a function that builds the object, and open files and connections inside it."
+        ) from error
+
+
+def read(path: Path) -> Payload:
+    import torch
+
+    zipped = zipfile.is_zipfile(path)
+    payload: Payload = (
+        torch.load(path, weights_only=False) if zipped else pickle.loads(path.read_bytes())
+    )
+    return payload
+
+
+def unpack(path: Path) -> Payload:
+    """Also makes this process start its workers as the caller's would."""
+    import torch
+
+    payload = read(path)
+    if payload.start_method:
+        multiprocessing.set_start_method(payload.start_method, force=True)
+    if payload.threads and payload.threads != torch.get_num_threads():
+        torch.set_num_threads(payload.threads)
+    if payload.script and payload.guarded and payload.from_script:
+        names = {item.__name__: item for item in payload.from_script}
+        vars(sys.modules["__main__"]).update(names, __file__=payload.script)
+    return payload

@@ -1,0 +1,262 @@
+"""The user's job inside the trial process: their objects, built as each probe needs them."""
+
+import copy
+import gc
+import inspect
+import math
+import os
+import random
+import sys
+import threading
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from autotune.errors import ConfigError
+from autotune.runtime import distributed, process
+from autotune.runtime.data import fingerprint, workers
+from autotune.runtime.data.loader import Loader, make_loader
+from autotune.runtime.step.backward import Step, choose_step
+from autotune.settings import Settings
+from autotune.workload import payload, references
+from autotune.workload.loading import Loading
+
+ORDERS = ("shuffle", "sampler", "batch_sampler")
+
+
+def seed(number: int) -> None:
+    random.seed(number)
+    np.random.seed(number)
+    torch.manual_seed(number)
+
+
+def _expose_fresh_generators() -> None:
+    """An unseeded `default_rng()` or `Random()` moves no global generator. Here it moves one."""
+    entropy, reseed = vars(random)["_urandom"], random.Random.seed
+
+    def draw() -> None:
+        # Other threads make generators of their own as they pass batches between processes.
+        if threading.current_thread() is threading.main_thread():
+            random.random()
+
+    def urandom(size: int) -> bytes:
+        draw()
+        return entropy(size)
+
+    def seeding(self: random.Random, a: Any = None, version: int = 2) -> None:
+        if a is None:
+            draw()
+        reseed(self, a, version)
+
+    vars(random)["_urandom"] = urandom
+    random.Random.seed = seeding  # type: ignore[method-assign]
+
+
+class Workload:
+    def __init__(self, path: Path) -> None:
+        self._path, self.payload = path, payload.unpack(path)
+        os.chdir(self.payload.job.folder)
+        sys.path.insert(0, str(self.payload.job.folder))
+        # All the imports now, so that what a file sets as it loads holds for every trial.
+        self.config = config = references.resolved(self.payload.job.config)
+        self._step = references.bound("step", config.step)
+        self._loss = references.bound("loss", config.loss)
+        self.scratch = path.parent  # removed when the search ends
+        self.loading = self.load("dataset")
+        self.dataset = self.loading.dataset
+        self.stream = isinstance(self.dataset, IterableDataset)
+        self.loader_options = self._loader_options()
+        self._held_at_first = self._held()
+        self.kept: dict[Any, Any] = {}  # what probes keep for one another, and can build again
+        self._caches: dict[Any, Any] = {}
+        _expose_fresh_generators()
+        # The first optimizer of a process imports much, which no trial should pay for.
+        torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+
+    def load(self, key: str) -> Loading:
+        return Loading.of(references.call(key, getattr(self.config, key)), key)
+
+    def _loader_options(self) -> dict[str, Any]:
+        given, options = self.config.loader, dict(self.loading.options)
+        if any(getattr(given, name) is not None for name in ORDERS):
+            options = {name: value for name, value in options.items() if name not in ORDERS}
+        elif not options.keys() & ORDERS:
+            options["shuffle"] = not self.stream
+        if self.stream and any(getattr(given, name) for name in ORDERS):
+            raise ConfigError("loader: a stream sets its own order. Remove `shuffle` and samplers.")
+        for name in ("collate_fn", "worker_init_fn"):
+            options[name] = references.bound(f"loader.{name}", getattr(given, name)) or options.get(
+                name
+            )
+        if given.sampler:
+            options["sampler"] = references.call("loader.sampler", given.sampler, self.dataset)
+        flags = {name: getattr(given, name) for name in ("shuffle", "drop_last")}
+        options |= {name: flag for name, flag in flags.items() if flag is not None}
+        return options
+
+    def options(self, batch_size: int) -> dict[str, Any]:
+        """DataLoader's arguments, but for those that are settings."""
+        if factory := self.config.loader.batch_sampler:
+            sampler = references.call("loader.batch_sampler", factory, self.dataset, batch_size)
+            return {**self.loader_options, "batch_sampler": sampler, "drop_last": False}
+        return dict(self.loader_options)
+
+    def plain_loader(
+        self, settings: Settings, dataset: Any = None, **changes: Any
+    ) -> DataLoader[Any]:
+        options = self.options(settings.batch_size) | changes
+        if options.get("batch_sampler") is None:
+            options.setdefault("batch_size", settings.batch_size)
+        return DataLoader(self.dataset if dataset is None else dataset, **options)
+
+    def loader(self, settings: Settings, dataset: Any, **changes: Any) -> Loader:
+        """As the script would make it, but with a cache that outlives it."""
+        loader = make_loader(dataset, settings, **self.options(settings.batch_size) | changes)
+        if loader.cache:
+            rows = (dataset is self.dataset, len(dataset), type(dataset))
+            key = (rows, settings.cache == "device" and settings.device)
+            if key not in self._caches:
+                self._caches.clear()  # one at a time, as in the real job
+            loader.cache = self._caches.setdefault(key, loader.cache)
+        return loader
+
+    def _held(self) -> int:
+        state = fingerprint.Fingerprint(self.dataset)
+        return len(state.handles) + len(state.generators)
+
+    @cached_property
+    def unread(self) -> Any:
+        """The dataset as the script's workers would get it: with nothing opened by a first read."""
+        if self._held() == self._held_at_first:
+            return self.dataset
+        named = isinstance(self.payload.job.config.dataset.factory, str)
+        if references.is_live(self.config.dataset.factory) and not named:
+            return Loading.of(payload.read(self._path).job.config.dataset.factory).dataset
+        return self.load("dataset").dataset
+
+    def dataset_for(self, settings: Settings) -> Any:
+        return self.unread if settings.num_workers and settings.cache == "none" else self.dataset
+
+    @cached_property
+    def epoch_samples(self) -> int | None:
+        """Over all processes."""
+        sampler = self.loader_options.get("sampler")
+        try:
+            return len(self.dataset) if sampler is None else len(sampler) * distributed.world_size()
+        except (TypeError, NotImplementedError):
+            return None
+
+    def epoch_batches(self, settings: Settings) -> int | None:
+        options = self.options(settings.batch_size)
+        if hasattr(options.get("batch_sampler"), "__len__"):
+            return len(options["batch_sampler"])
+        if self.epoch_samples is None:
+            return None
+        batches = math.ceil(self.epoch_samples / distributed.world_size()) / settings.batch_size
+        return max(1, (math.floor if options.get("drop_last") else math.ceil)(batches))
+
+    def batches(self, settings: Settings, count: int) -> list[Any]:
+        """The same first batches every time, on the host."""
+        key = ("batches", settings.batch_size, count)
+        if key not in self.kept:
+            self.kept = {k: v for k, v in self.kept.items() if k[0] != "batches" or k[1] == key[1]}
+            seed(0)
+            batches = list(islice(self.plain_loader(settings), count))
+            if not batches:
+                raise ValueError(f"the loader yields no batch of {settings.batch_size} samples")
+            self.kept[key] = list(islice(batches * count, count))
+        batches = self.kept[key]
+        return batches
+
+    def new_model(self) -> nn.Module:
+        model = references.call("model", self.config.model)
+        if not isinstance(model, nn.Module):
+            raise ConfigError(f"model: gives a {type(model).__name__}. Return an nn.Module.")
+        if model is self.config.model.factory:
+            return copy.deepcopy(model)
+        return model
+
+    def step(self, model: nn.Module, device: torch.device) -> Step:
+        return choose_step(model, self._step, self._loss, device)
+
+    def configures_optimizer(self, model: nn.Module) -> bool:
+        return self.config.optimizer is None and hasattr(model, "configure_optimizers")
+
+    @cached_property
+    def live_optimizer(self) -> Optimizer | None:
+        target = self.config.optimizer and self.config.optimizer.factory
+        return target if isinstance(target, Optimizer) else None
+
+    def optimizer(self, model: nn.Module, lr: float) -> Optimizer:
+        reference = self.config.optimizer
+        if reference is None:
+            return torch.optim.Adam(model.parameters(), lr)
+        if self.live_optimizer:
+            return self._copy_of(self.live_optimizer, model, lr)
+        target = reference.factory
+        if inspect.isclass(getattr(target, "func", target)):
+            optimizer = references.call("optimizer", reference, model.parameters(), lr=lr)
+        else:
+            optimizer = references.call("optimizer", reference, model, lr)
+        if not isinstance(optimizer, Optimizer):
+            raise ConfigError(
+                f"optimizer: gives a {type(optimizer).__name__}. Return one Optimizer, "
+                "or for several use `update`."
+            )
+        return optimizer
+
+    def _copy_of(self, optimizer: Optimizer, model: nn.Module, lr: float) -> Optimizer:
+        live = self.config.model.factory
+        if not isinstance(live, nn.Module):
+            raise ConfigError(
+                "optimizer: is a live object, but `model` is not. Pass the model itself, "
+                "or the optimizer's class."
+            )
+        twins = {id(old): new for old, new in zip(live.parameters(), model.parameters())}
+        optimizer = copy.deepcopy(optimizer, twins)
+        scale = lr / first_rate(optimizer)
+        for group in optimizer.param_groups:
+            group["lr"] = group.pop("max_lr", group.pop("initial_lr", group["lr"])) * scale
+        return optimizer
+
+    @property
+    def own_batches(self) -> bool:
+        return bool(self.loader_options.keys() & {"batch_sampler", "batch_size"})
+
+    @property
+    def collates(self) -> bool:
+        """With a collate function of its own, a job's batches may vary in shape."""
+        return self.loader_options["collate_fn"] not in (None, default_collate)
+
+    @property
+    def forks(self) -> bool:
+        return workers.start_method() == "fork"
+
+    def recover(self) -> None:
+        """After a failure, keep nothing that it may have spoilt or that holds memory."""
+        self.kept.clear()
+        self._caches = {key: cache for key, cache in self._caches.items() if cache.complete}
+        gc.collect()
+
+    def release_gpu_memory(self, settings: Settings) -> None:
+        """So that the peak is this trial's own."""
+        if not settings.on_cuda:
+            return
+        if settings.cache != "device":
+            self._caches = {key: cache for key, cache in self._caches.items() if not key[1]}
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(process.device_of(settings))
+
+
+def first_rate(optimizer: Optimizer) -> float:
+    """As the script wrote it, before any scheduler changed it."""
+    group = optimizer.param_groups[0]
+    return float(group.get("max_lr", group.get("initial_lr", group["lr"])))

@@ -1,0 +1,88 @@
+"""Findings, as plain functions of the facts."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from autotune import Settings
+from autotune.diagnose.findings import diagnose
+from autotune.records import DataFacts, Facts, Machine, Setup, Split, StepFacts, Timing
+
+FACTS = Facts(
+    Machine(cores=4),
+    Setup(threads=4),
+    DataFacts(),
+    StepFacts(30),
+    Settings(),
+    Timing(1),
+    Split(0, 0, 1, 1),
+)
+DATA = Split(0.09, 0, 0.01, 0.1, 64, 0.001)
+TINY = Split(0.0001, 0, 0.0004, 0.0005, 32, 0.00038)
+HEAVY = Split(0.0002, 0, 0.1, 0.1, 16, 0.01)
+RANDOM = DataFacts(no_cache="random", random=True, sample_s=0.0014)
+
+
+@pytest.mark.parametrize(
+    ("split", "facts", "settings", "bottleneck", "words"),
+    [
+        (DATA, {"data": replace(RANDOM, worker_cores=1)}, {}, "data", "share one core of the 4"),
+        (DATA, {"data": DataFacts(file_bytes=204_800)}, {}, "data", "200 KiB.*Cache.*up to 10.0x"),
+        (
+            DATA,
+            {"data": replace(RANDOM, hot_lines=(("a.py:7", 0.8),))},
+            {},
+            "data",
+            "augment.*80% in a.py:7",
+        ),
+        (TINY, {}, {}, "overhead", "Python.*95% of the step does not grow"),
+        (TINY, {}, {"device": "cuda"}, "overhead", "launching kernels.*CPU beats the GPU"),
+        (
+            HEAVY,
+            {"step": StepFacts(waits=("a.py:41",))},
+            {"device": "cuda"},
+            "compute",
+            "a.py:41 waits for the GPU",
+        ),
+        (HEAVY, {}, {"num_threads": 16}, "compute", "16 threads on 4 usable cores"),
+        (HEAVY, {}, {"autocast": "bf16"}, "compute", "emulates autocast"),
+        (Split(0.01, 0.05, 0.02, 0.08), {}, {"device": "cuda"}, "transfer", "Pin memory"),
+    ],
+)
+def test_each_cause_is_named(split, facts, settings, bottleneck, words):
+    found = diagnose(replace(FACTS, **facts), Settings(**settings), split, {"cpu": 1.8})
+    assert found.bottleneck == bottleneck
+    assert re.search(words, " ".join(found.findings))
+
+
+def test_a_job_bound_by_compute_gets_no_invented_findings():
+    found = diagnose(replace(FACTS, data=replace(RANDOM, worker_cores=1)), Settings(), HEAVY)
+    assert len(found.findings) == 2 and "bound by compute" in found.findings[1]
+    assert found.most_gain == 1
+
+
+def test_what_is_already_on_is_not_advised():
+    assert "Lower precision, compiling, a" in diagnose(FACTS, Settings(), HEAVY).findings[1]
+    found = diagnose(FACTS, Settings(autocast="bf16", compile="traced"), HEAVY)
+    assert found.findings[1].endswith(". A smaller model or faster hardware may speed it up.")
+
+
+def test_a_large_optimizer_step_is_not_taken_for_overhead():
+    found = diagnose(FACTS, Settings(), replace(HEAVY, fixed_s=0.07))
+    assert found.bottleneck == "compute" and "A larger batch spreads it" in found.findings[1]
+
+
+def test_the_optimizers_operations_count_as_overhead():
+    facts = replace(FACTS, step=StepFacts(operations=20, trained_tensors=6))
+    slow_core = Split(0.0003, 0, 0.0013, 0.0017, 32, 0.0013)
+    assert diagnose(facts, Settings(), slow_core).bottleneck == "overhead"
+
+
+@pytest.mark.parametrize(
+    ("eager", "step_s", "bottleneck"), [(TINY, 0.0003, "overhead"), (HEAVY, 0.06, "compute")]
+)
+def test_a_compiled_step_is_judged_by_how_the_eager_one_grew(eager, step_s, bottleneck):
+    compiled = replace(eager, loader_s=0, step_s=step_s, total_s=step_s, fixed_s=None)
+    found = diagnose(replace(FACTS, split=eager), Settings(compile="traced"), compiled)
+    assert found.bottleneck == bottleneck

@@ -1,0 +1,19 @@
+import pytest
+
+from autotune.search.comparison import Decision, decide
+
+
+@pytest.mark.parametrize(
+    ("gains", "margin", "more_time", "decision"),
+    [
+        ([0.3], 0.015, True, Decision.WON),
+        ([-0.01], 0.015, True, Decision.LOST),
+        ([0.04], 0.015, True, Decision.OPEN),
+        ([0.04], 0.015, False, Decision.LOST),
+        ([0.04] * 4, 0.015, True, Decision.WON),
+        ([0.5, -0.02], 0.015, True, Decision.LOST),  # the best was slowed down once
+        ([-0.03], -0.015, True, Decision.OPEN),  # reverting needs no gain
+    ],
+)
+def test_a_comparison_ends_when_the_lead_is_clear_of_the_noise(gains, margin, more_time, decision):
+    assert decide(gains, margin, 0.04, more_time) is decision
