@@ -19,14 +19,14 @@ from autotune.report import text
 from autotune.report.terminal import Progress
 from autotune.runners.local import INSIDE, LocalRunner
 from autotune.runners.runner import Runner
-from autotune.search import inspection
-from autotune.search import verify as verification
-from autotune.search.budget import Budget
-from autotune.search.context import Context
-from autotune.search.identity import fingerprint
-from autotune.search.outcome import Outcome, Verification
-from autotune.search.search import Search
 from autotune.settings import Settings
+from autotune.tuner import inspection
+from autotune.tuner import verify as verification
+from autotune.tuner.budget import Budget
+from autotune.tuner.context import Context
+from autotune.tuner.identity import fingerprint
+from autotune.tuner.outcome import Outcome, Verification
+from autotune.tuner.search import Search
 
 T = TypeVar("T")
 Source = str | os.PathLike[str]

@@ -24,10 +24,10 @@ import optuna
 from autotune import Settings
 from autotune.probes import questions
 from autotune.records import DataFacts, Event
-from autotune.search import inspection
-from autotune.search.outcome import Outcome
-from autotune.search.search import Search
-from autotune.search.space import Space
+from autotune.tuner import inspection
+from autotune.tuner.outcome import Outcome
+from autotune.tuner.search import Search
+from autotune.tuner.space import Space
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from scripted import Scripted, random_job

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pkgutil
 import random
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from jobs import Rows, mlp, regress
 from torch.utils.data import DataLoader, TensorDataset
 
 import autotune
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parent.parent
 QUICK = {"compile": "none", "keep_freed_memory": False}
@@ -160,3 +163,9 @@ def test_a_dataset_of_cuda_tensors_is_searched_with_cuda_already_running():
     assert not any(
         trial.settings.num_workers or trial.settings.pin_memory for trial in result.trials
     )
+
+
+def test_no_package_hides_a_public_name():
+    assert not {module.name for module in pkgutil.iter_modules(autotune.__path__)} & {
+        *dir(autotune)
+    }

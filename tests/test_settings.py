@@ -3,9 +3,9 @@
 import pytest
 
 from autotune import Settings, config
-from autotune.search import identity
-from autotune.search.candidates import CANDIDATES
 from autotune.settings import DERIVED, Traits
+from autotune.tuner import identity
+from autotune.tuner.candidates import CANDIDATES
 
 
 @pytest.mark.parametrize("name", Settings.model_fields)

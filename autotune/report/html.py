@@ -7,8 +7,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autotune.records import Usage
 from autotune.report import plots, text
-from autotune.search.outcome import Outcome
 from autotune.settings import describe
+from autotune.tuner.outcome import Outcome
 
 
 def page(outcome: Outcome, tuned_path: str) -> str:

@@ -7,7 +7,7 @@ import keyword
 from typing import Any
 
 from autotune.config import Reference
-from autotune.search.outcome import Outcome
+from autotune.tuner.outcome import Outcome
 
 _WIDTH = 88
 

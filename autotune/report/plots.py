@@ -13,8 +13,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from autotune.records import Usage
 from autotune.report import text
-from autotune.search.outcome import Outcome
 from autotune.settings import Settings, spell
+from autotune.tuner.outcome import Outcome
 
 # Stand-ins, swapped for CSS variables so that one drawing serves light and dark.
 _COLOURS = {

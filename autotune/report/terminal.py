@@ -14,7 +14,7 @@ from rich.text import Text
 
 from autotune.records import Diagnosis, Event
 from autotune.report import text
-from autotune.search.outcome import Outcome, Verification
+from autotune.tuner.outcome import Outcome, Verification
 
 _LOG = logging.getLogger("autotune")
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from autotune.records import Diagnosis, Split
 from autotune.report.paste import paste_lines as paste_lines
 from autotune.report.safe import printable as printable
-from autotune.search.outcome import Outcome
 from autotune.settings import spell
+from autotune.tuner.outcome import Outcome
 
 _SLOW_PART = {
     "data": "reading and preparing samples",

@@ -26,9 +26,9 @@ from autotune.records import (
     Usage,
 )
 from autotune.report import html, plots, terminal, text
-from autotune.search.outcome import Outcome
 from autotune.settings import Settings
 from autotune.tuned import Checks, Choice, Measured, Tuned
+from autotune.tuner.outcome import Outcome
 
 HOSTILE = "<script>document.title='x'</script> [bold]loud[/bold] [/oops] :smile: {{ 7 * 7 }}"
 CONTROLS = "\x1b]0;title\x07\x9b2J\r\udc80"

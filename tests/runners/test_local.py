@@ -18,6 +18,8 @@ from autotune.probes import questions
 from autotune.records import Timing
 from autotune.runners.local import LocalRunner
 
+pytestmark = pytest.mark.slow
+
 
 def raising(message):
     def fault():

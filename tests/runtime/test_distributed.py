@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import autotune
 from autotune import Settings
 
+pytestmark = pytest.mark.slow
+
 WAYS = {
     "plain": {},
     "cached": {"cache": "memory", "fused_optimizer": True},

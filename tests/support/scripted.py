@@ -26,10 +26,10 @@ from autotune.records import (
     Verdict,
     WorkerFacts,
 )
-from autotune.search.budget import Budget
-from autotune.search.context import Context
-from autotune.search.outcome import Outcome
-from autotune.search.search import Search
+from autotune.tuner.budget import Budget
+from autotune.tuner.context import Context
+from autotune.tuner.outcome import Outcome
+from autotune.tuner.search import Search
 
 ROWS = 100_000
 

@@ -17,6 +17,8 @@ from autotune.probes.answers import answer
 from autotune.workload.run import Run
 from autotune.workload.schedules import optimizer_for
 
+pytestmark = pytest.mark.slow
+
 BASELINE = Settings(batch_size=8, lr=0.01)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.diagnose.findings import workers_could_pay, workers_needed
+from autotune.diagnosis.findings import workers_could_pay, workers_needed
 from autotune.records import Facts
 
 _LARGEST_BATCH = 65_536

@@ -3,8 +3,8 @@
 from itertools import islice
 
 from autotune.records import Trial
-from autotune.search.trials import Trials
 from autotune.settings import Settings, spell
+from autotune.tuner.trials import Trials
 
 _MOST_COMBINATIONS = 8
 

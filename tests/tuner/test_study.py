@@ -12,7 +12,7 @@ from scripted import Job, Scripted, random_job
 import autotune
 from autotune.probes import questions
 from autotune.records import DataFacts, Failure
-from autotune.search.search import Search
+from autotune.tuner.search import Search
 
 SAME = {"batch_size": 32, "compile": "none"}
 RANDOM = DataFacts(sample_s=1e-3, no_cache="it is random")

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from autotune.checks.learning import Refusal
 from autotune.errors import Cause
 from autotune.records import Curve, Failure, Trial
-from autotune.search.stages.eager import one_at_a_time
-from autotune.search.stages.learning_runs import PARTIAL_LIMIT, LearningRuns
-from autotune.search.trials import Trials
 from autotune.settings import Settings
+from autotune.tuner.stages.eager import one_at_a_time
+from autotune.tuner.stages.learning_runs import PARTIAL_LIMIT, LearningRuns
+from autotune.tuner.trials import Trials
 
 LEAST_BATCH_GAIN = 1.1  # a smaller gain is not worth any risk to the model
 _STILL_GAINING, _MOST_IDLE_SIZES = 1.05, 2  # doubling stops after two sizes that add less

@@ -6,19 +6,19 @@ from pathlib import Path
 from optuna.samplers import BaseSampler
 
 from autotune.records import Trial
-from autotune.search import identity, inspection
-from autotune.search.conclusion import conclude
-from autotune.search.context import Context
-from autotune.search.outcome import Outcome
-from autotune.search.space import Space
-from autotune.search.stages import compiling, eager
-from autotune.search.stages.batch_size import BatchChoice, tune_batch_size
-from autotune.search.stages.confirm import FEWEST_ROUNDS, confirm
-from autotune.search.stages.pins import apply_pins
-from autotune.search.stages.revert import revert_idle
-from autotune.search.study import Saved, Study
-from autotune.search.trials import Trials
 from autotune.settings import Settings
+from autotune.tuner import identity, inspection
+from autotune.tuner.conclusion import conclude
+from autotune.tuner.context import Context
+from autotune.tuner.outcome import Outcome
+from autotune.tuner.space import Space
+from autotune.tuner.stages import compiling, eager
+from autotune.tuner.stages.batch_size import BatchChoice, tune_batch_size
+from autotune.tuner.stages.confirm import FEWEST_ROUNDS, confirm
+from autotune.tuner.stages.pins import apply_pins
+from autotune.tuner.stages.revert import revert_idle
+from autotune.tuner.study import Saved, Study
+from autotune.tuner.trials import Trials
 
 # The part of the budget for the user's own batch size: if that is the only one, if another is
 # checked on part of the job, and if many may be.

@@ -1,11 +1,11 @@
 """Compiling is dear: only the best settings are compiled, and only if the step holds them back."""
 
-from autotune.diagnose.findings import is_overhead
+from autotune.diagnosis.findings import is_overhead
 from autotune.errors import Cause
 from autotune.records import Timing
-from autotune.search.budget import budget_of
-from autotune.search.trials import Trials
 from autotune.settings import Settings
+from autotune.tuner.budget import budget_of
+from autotune.tuner.trials import Trials
 
 _COLD_COMPILER_S = 30  # a machine's first compilation builds the compiler's headers
 _SLOW_SETUP_S = 8  # no warm cache takes so long to load

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from autotune.search import inspection
-from autotune.search.candidates import CANDIDATES
-from autotune.search.context import Context
-from autotune.search.outcome import Verification
-from autotune.search.space import ImpossiblePin, Space
-from autotune.search.stages.confirm import confirm
-from autotune.search.study import Saved, Study
-from autotune.search.trials import Trials
 from autotune.tuned import Tuned, machine_changes
+from autotune.tuner import inspection
+from autotune.tuner.candidates import CANDIDATES
+from autotune.tuner.context import Context
+from autotune.tuner.outcome import Verification
+from autotune.tuner.space import ImpossiblePin, Space
+from autotune.tuner.stages.confirm import confirm
+from autotune.tuner.study import Saved, Study
+from autotune.tuner.trials import Trials
 
 _SHORTFALL = 0.85  # of the promised speed-up: two searches on one machine differ by about so much
 _ROUNDS = 12

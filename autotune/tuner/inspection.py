@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from autotune.diagnose import experiments
-from autotune.diagnose.findings import workers_could_pay
+from autotune.diagnosis import experiments
+from autotune.diagnosis.findings import workers_could_pay
 from autotune.errors import Cause
 from autotune.probes import questions
 from autotune.records import (
@@ -16,8 +16,8 @@ from autotune.records import (
     Trial,
     WorkerFacts,
 )
-from autotune.search.context import Context
 from autotune.settings import Settings
+from autotune.tuner.context import Context
 
 _FORK_S, _SPAWN_S = 4.0, 20.0
 _STREAM_S = 1.5  # long enough to see a short stream end

@@ -12,9 +12,9 @@ from scripted import ROWS, Job, Scripted, random_job
 from autotune import ConfigError, Settings, WorkloadError, stats
 from autotune.probes import questions
 from autotune.records import DataFacts, Failure, Setup, StepFacts, Timing, Usage, Verdict
-from autotune.search import search as searching
-from autotune.search import verify
-from autotune.search.search import Search
+from autotune.tuner import search as searching
+from autotune.tuner import verify
+from autotune.tuner.search import Search
 
 SAME = {"batch_size": 32, "compile": "none"}
 GAINS = {("fused_optimizer", True): 1.5, ("autocast", "bf16"): 0.5, ("compile", "traced"): 2}

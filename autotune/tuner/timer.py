@@ -5,11 +5,11 @@ from dataclasses import replace
 from autotune.checks.memory import headroom
 from autotune.probes import questions
 from autotune.records import Failure, Timing, Trial
-from autotune.search.context import Context
-from autotune.search.costs import Costs
-from autotune.search.history import History, key
-from autotune.search.space import Space
 from autotune.settings import Settings
+from autotune.tuner.context import Context
+from autotune.tuner.costs import Costs
+from autotune.tuner.history import History, key
+from autotune.tuner.space import Space
 
 
 class Timer:

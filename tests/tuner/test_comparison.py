@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.search.comparison import Decision, decide
+from autotune.tuner.comparison import Decision, decide
 
 
 @pytest.mark.parametrize(

@@ -3,20 +3,20 @@
 from dataclasses import replace
 
 from autotune.checks.checker import needs_numerics, trades_accumulation
-from autotune.diagnose import findings
+from autotune.diagnosis import findings
 from autotune.machine import resources
 from autotune.probes import questions
 from autotune.records import Diagnosis, Split
-from autotune.search import identity
-from autotune.search.budget import OVERTIME, budget_of
-from autotune.search.history import key
-from autotune.search.outcome import Outcome
-from autotune.search.stages.batch_size import LEAST_BATCH_GAIN, BatchChoice
-from autotune.search.stages.confirm import Confirmation
-from autotune.search.stages.revert import worth
-from autotune.search.trials import Trials
 from autotune.settings import LOADING, Settings
 from autotune.tuned import Checks, Choice, Tuned
+from autotune.tuner import identity
+from autotune.tuner.budget import OVERTIME, budget_of
+from autotune.tuner.history import key
+from autotune.tuner.outcome import Outcome
+from autotune.tuner.stages.batch_size import LEAST_BATCH_GAIN, BatchChoice
+from autotune.tuner.stages.confirm import Confirmation
+from autotune.tuner.stages.revert import worth
+from autotune.tuner.trials import Trials
 
 _CONFIRMING_ROUNDS = 32  # in a suggested budget, of which the confirmation gets an eighth or so
 _MUCH_UNTRIED = 0.1  # of the budget

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autotune.diagnose.findings import is_overhead, workers_needed
-from autotune.search.candidates import CANDIDATES
-from autotune.search.comparison import LEAST_GAIN
-from autotune.search.history import key
-from autotune.search.space import Space
-from autotune.search.trials import Trials
+from autotune.diagnosis.findings import is_overhead, workers_needed
 from autotune.settings import COMPILED_FOR, IRREVERSIBLE, LOADING, WORKERS, Settings
+from autotune.tuner.candidates import CANDIDATES
+from autotune.tuner.comparison import LEAST_GAIN
+from autotune.tuner.history import key
+from autotune.tuner.space import Space
+from autotune.tuner.trials import Trials
 
 # The loader's time over the step's, from which workers pay. On a CPU they take the step's cores.
 _WORKERS_PAY_ON_GPU, _WORKERS_PAY_ON_CPU = 0.05, 0.25
@@ -49,7 +49,7 @@ def expert_guess(space: Space, start: Settings) -> Settings | None:
     pays_from = _WORKERS_PAY_ON_GPU if start.on_cuda else _WORKERS_PAY_ON_CPU
     if facts.split.loader_s > pays_from * facts.split.step_s:
         needed = min(workers_needed(facts), max(1, facts.cores - 1))  # one is the trainer's
-        count = min(space.values("num_workers"), key=lambda n: abs(n - needed))
+        count = min(space.values("num_workers"), key=lambda n: (not n, abs(n - needed)))
         wanted |= _workers(start, count)
         if wanted["cache"] == "none" and count and not start.on_cuda:
             wanted["num_threads"] = _beside(space, "num_threads", count)
@@ -146,6 +146,8 @@ def explore(trials: Trials, best: Settings, until: float) -> Settings:
         before, best = best, trials.sample(best, free, until)
         if best is not before:
             improved_at = len(trials.history.trials)
+    for problem in trials.study.problems.values():
+        trials.context.note(problem)
     return best
 
 

@@ -9,7 +9,7 @@ from autotune.errors import Cause, ConfigError, WorkloadError
 from autotune.probes.questions import Probe
 from autotune.records import Event, Failure, Machine
 from autotune.runners.runner import Runner
-from autotune.search.budget import Budget
+from autotune.tuner.budget import Budget
 
 T = TypeVar("T")
 

@@ -13,14 +13,14 @@ from autotune.checks.checker import Checker
 from autotune.errors import Cause
 from autotune.probes.questions import Probe
 from autotune.records import Event, Trial
-from autotune.search.comparison import LEAST_GAIN, Decision, decide
-from autotune.search.context import Context
-from autotune.search.costs import Costs
-from autotune.search.history import History, key
-from autotune.search.space import Space
-from autotune.search.study import Study
-from autotune.search.timer import Timer
 from autotune.settings import Settings, describe
+from autotune.tuner.comparison import LEAST_GAIN, Decision, decide
+from autotune.tuner.context import Context
+from autotune.tuner.costs import Costs
+from autotune.tuner.history import History, key
+from autotune.tuner.space import Space
+from autotune.tuner.study import Study
+from autotune.tuner.timer import Timer
 
 _FLOOR = 0.6  # of the best's speed. Other work rarely takes more than this from one measurement
 _STALE = 4  # measurements, after which the best is timed again because the machine drifts
@@ -66,6 +66,7 @@ class Trials:
         trial = self.history[settings].trial
         sizes = {each.samples_per_update for each in (self.space.baseline, *self.cleared)}
         allowed = settings.samples_per_update in sizes and not self.checker.has_refused(settings)
+        allowed = allowed and not self.space.is_banned(settings)
         return trial, self.value(settings) if trial.status == "ok" and allowed else None
 
     @contextmanager

@@ -7,9 +7,9 @@ from typing import Any
 
 from autotune.errors import ConfigError
 from autotune.records import Facts
-from autotune.search.candidates import CANDIDATES, RuledOut
-from autotune.search.context import Context
 from autotune.settings import CUDA_ONLY, WORKER_OPTIONS, WORKERS, Settings, describe, spell
+from autotune.tuner.candidates import CANDIDATES, RuledOut
+from autotune.tuner.context import Context
 
 _TITLES = {
     "cache": "The cache is off",
@@ -78,6 +78,9 @@ class Space:
 
     def ban(self, name: str, value: Any) -> None:
         self._banned.add((name, value))
+
+    def is_banned(self, settings: Settings) -> bool:
+        return not self._banned.isdisjoint(settings)
 
     def values(self, name: str) -> list[Any]:
         return [value for value in self.choices[name] if (name, value) not in self._banned]

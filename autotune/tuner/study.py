@@ -21,7 +21,6 @@ from autotune.settings import Settings
 
 _NAME = "autotune"
 _TRIAL, _FACTS = TypeAdapter(Trial), TypeAdapter(Facts)
-log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -96,6 +95,7 @@ class Study:
         self._path, self._header = path, {"stamp": stamp, "facts": facts}
         # The queued trials are TPE's start-up. The seed differs on resuming, or draws would repeat.
         self._sampler = sampler or TPESampler(n_startup_trials=0, seed=len(saved.trials))
+        self.problems: dict[str, str] = {}  # that the sampler had, for the notes
         self.exhausted = False  # the sampler has nothing more to propose
         self._rebuild([self._frozen(was, trial, was.value) for was, trial in saved.trials])
 
@@ -117,20 +117,23 @@ class Study:
         held = {name: value for name, value in self._params(like).items() if name not in free}
         with _quietly():
             self._study.sampler = PartialFixedSampler(held, self._sampler)
-            asked = self._study.ask(self._distributions(held))
-            for name in free:
+            asked = self._study.ask()
+            for name in (name for name, _ in like if name in held or name in free):
                 try:
                     asked.suggest_categorical(name, self._choices[name])
                 except ValueError as error:  # as from a GridSampler whose grid lacks it
-                    log.info("The sampler leaves %s as it is: %s", name, error)
+                    self.problems.setdefault(name, f"The sampler did not choose `{name}`: {error}")
         return asked, {name: value for name, value in asked.params.items() if name in free}
 
     def tell(self, asked: optuna.Trial, trial: Trial | None, value: float | None) -> None:
         """Without a trial, it was a repeat or could not run. Pruning steers the sampler away."""
         if trial:
             asked.set_user_attr("trial", _TRIAL.dump_python(trial, mode="json"))
-        with _quietly():
-            self._study.tell(asked, value, _state(value))
+        try:
+            with _quietly():
+                self._study.tell(asked, value, _state(value))
+        except ValueError as error:  # from the sampler, once the trial is stored
+            self.problems[""], self.exhausted = f"The sampler stopped early: {error}", True
 
     def revise(self, current: Callable[[Settings], tuple[Trial, float | None]]) -> None:
         """Optuna never changes a finished trial, so what later checks refuse needs a new study."""

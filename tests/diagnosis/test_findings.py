@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from autotune import Settings
-from autotune.diagnose.findings import diagnose
+from autotune.diagnosis.findings import diagnose
 from autotune.records import DataFacts, Facts, Machine, Setup, Split, StepFacts, Timing
 
 FACTS = Facts(

@@ -3,10 +3,10 @@
 import math
 import statistics
 
-from autotune.search.candidates import CANDIDATES
-from autotune.search.comparison import LEAST_GAIN
-from autotune.search.trials import Trials
 from autotune.settings import WORKER_OPTIONS, Settings
+from autotune.tuner.candidates import CANDIDATES
+from autotune.tuner.comparison import LEAST_GAIN
+from autotune.tuner.trials import Trials
 
 _STEADY_NOISE = 0.05  # the most that a quiet machine shows
 

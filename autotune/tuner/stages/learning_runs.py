@@ -4,9 +4,9 @@ from autotune.checks import learning
 from autotune.checks.learning import Refusal
 from autotune.probes import questions
 from autotune.records import Curve, Failure
-from autotune.search.budget import budget_of
-from autotune.search.trials import Trials
 from autotune.settings import Settings
+from autotune.tuner.budget import budget_of
+from autotune.tuner.trials import Trials
 
 PARTIAL_LIMIT = 2  # a check of part of the job clears no larger a factor: early losses look alike
 _RUNS = learning.FEWEST_SEEDS * 3.5  # for each seed, the reference and two rates, and some to spare

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from autotune.diagnose import findings
+from autotune.diagnosis import findings
 from autotune.probes import questions
 from autotune.records import Diagnosis, Facts, Failure, Timing
 from autotune.settings import Settings

@@ -4,9 +4,9 @@ from collections.abc import Hashable
 
 from autotune.records import Facts, Timing
 from autotune.runners.runner import Runner
-from autotune.search.budget import Budget
-from autotune.search.history import History, key
 from autotune.settings import COMPILED_FOR, IRREVERSIBLE, Settings
+from autotune.tuner.budget import Budget
+from autotune.tuner.history import History, key
 
 _FILL_SHARE = 0.08  # of the budget. A cache that takes longer to fill is timed on some rows
 _FEWEST_STEPS = 3  # in a measurement: the warm-up, an epoch's first, and one for the pace

@@ -4,11 +4,11 @@ from collections.abc import Hashable
 from itertools import permutations
 
 from autotune import stats
-from autotune.search.budget import OVERTIME
-from autotune.search.history import key
-from autotune.search.trials import Trials
 from autotune.settings import Settings
 from autotune.tuned import Measured
+from autotune.tuner.budget import OVERTIME
+from autotune.tuner.history import key
+from autotune.tuner.trials import Trials
 
 # An interval needs three rounds, and a trimmed one five. Beyond sixteen it narrows too slowly.
 FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 3, 5, 16
