@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,12 +20,13 @@ from autotune.report import text
 from autotune.report.terminal import Progress
 from autotune.runners.local import INSIDE, LocalRunner
 from autotune.runners.runner import Runner
-from autotune.settings import Settings
+from autotune.settings import Settings, describe
 from autotune.tuner import inspection
 from autotune.tuner import verify as verification
 from autotune.tuner.budget import Budget
 from autotune.tuner.context import Context
 from autotune.tuner.identity import fingerprint
+from autotune.tuner.journal import sole_writer
 from autotune.tuner.outcome import Outcome, Verification
 from autotune.tuner.search import Search
 
@@ -161,7 +163,8 @@ def _search(
     path, name = Path(output) if output else None, str(output or "tuned.yaml")
     search = Search(context, sampler)
     try:
-        outcome = search.run(Path(f"{path}.journal") if path else None, resume)
+        with sole_writer(path) if path else nullcontext():
+            outcome = search.run(Path(f"{path}.journal") if path else None, resume)
     except KeyboardInterrupt:
         partial = search.so_far()
         result = Result(partial, search.trials.study.detached(), name) if partial else None
@@ -173,7 +176,11 @@ def _search(
             message += f" The best result so far is in {path}, marked as unconfirmed."
         raise Interrupted(result, message) from None
     if path:
-        outcome.tuned.save(path)
+        try:
+            outcome.tuned.save(path)
+        except ConfigError as error:
+            found = describe(outcome.tuned.settings.changes_from(outcome.facts.baseline))
+            raise ConfigError(f"{error} The search found: {found or 'nothing better'}.") from None
     return Result(outcome, search.trials.study.detached(), name)
 
 

@@ -25,6 +25,9 @@ class Cause(enum.StrEnum):
     UNPICKLABLE = enum.auto()
     NO_HEADROOM = enum.auto()
     NO_COMPILER = enum.auto()
+    UNRECORDABLE = enum.auto()
+    FAILED_CAPTURE = enum.auto()  # which can leak its memory until the process ends
+    OUR_FAULT = enum.auto()
     ANOTHER_RANK = enum.auto()
 
 

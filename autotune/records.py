@@ -132,6 +132,8 @@ class StepFacts:
     no_fusing: str = ""
     no_recording: str = ""
     waits: tuple[str, ...] = ()
+    wait_remedies: tuple[str, ...] = ()
+    recurrent: bool = False
 
 
 @dataclass(frozen=True)

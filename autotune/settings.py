@@ -31,6 +31,10 @@ def _optional(value: Any) -> Any:
     return None if isinstance(value, str) and value.strip().lower() == "none" else value
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
 Word = BeforeValidator(_word)
 Optional = BeforeValidator(_optional)
 Count = Annotated[int, Field(ge=0), BeforeValidator(_number)]
@@ -86,8 +90,11 @@ class Settings(BaseModel):
         Optional,
         Traits("process", changes_numerics=True, recompiles=True, cuda_only=True),
     ] = None
+    # cuDNN keeps the first plan that it chose for a shape, whatever this flag says later.
     cudnn_benchmark: Annotated[
-        bool | None, Optional, Traits("process", changes_numerics=True, cuda_only=True)
+        bool | None,
+        Optional,
+        Traits("process", changes_numerics=True, irreversible=True, cuda_only=True),
     ] = None
     channels_last: Annotated[bool, _KERNELS] = False
     fused_optimizer: Annotated[bool, Traits("step", changes_numerics=True)] = False
@@ -98,6 +105,9 @@ class Settings(BaseModel):
     keep_freed_memory: Annotated[
         bool, Traits("process", changes_numerics=False, recompiles=True, irreversible=True)
     ] = False
+    keep_on_host: Annotated[
+        tuple[int | str, ...], BeforeValidator(_listed), Traits("loader", changes_numerics=False)
+    ] = ()
 
     @field_validator("device")
     @classmethod

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, repeat
 
 from autotune.records import Bottleneck, DataFacts, Diagnosis, Facts, Split
 from autotune.settings import Settings
@@ -157,11 +158,9 @@ def _waits(case: _Case) -> Iterator[str]:
         else "reads a tensor's value, which would wait for a GPU"
     )
     harmless = not case.settings.on_cuda and not case.facts.supports.traces
-    for line in () if harmless else case.facts.step.waits[:3]:
-        yield (
-            f"{line} {effect}, and keeps the step from being replayed. "
-            "Return the tensor, and read it outside the step."
-        )
+    step, usual = case.facts.step, repeat("Return the tensor, and read it outside the step")
+    for line, remedy in () if harmless else zip(step.waits[:3], chain(step.wait_remedies, usual)):
+        yield f"{line} {effect}, and keeps the step from being replayed. {remedy}."
 
 
 def _cpu(case: _Case) -> Iterator[str]:

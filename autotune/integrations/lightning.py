@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from autotune.errors import warn
 from autotune.integrations.arguments import carried, lightning_arguments
 from autotune.runtime import distributed, process
-from autotune.runtime.step import optimizers
+from autotune.runtime.step import layers, optimizers
 from autotune.settings import Settings, describe
 
 # Kept in an optimizer's first group, so that they follow its rates into a checkpoint or a new fit.
@@ -46,12 +46,12 @@ class AutotuneCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         process.apply(self.settings)
         if self.settings.channels_last:  # before DDP lays out its buckets
-            optimizers.use_channels_last(pl_module)
+            layers.use_channels_last(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The first hook after a checkpoint has been restored."""
         if self.settings.channels_last:  # the module may have built layers in its own `setup`
-            optimizers.use_channels_last(pl_module)
+            layers.use_channels_last(pl_module)
         self.problem = ""
         self._check_loader(trainer.train_dataloader)
         if not any(_SCALED_BY in each.param_groups[0] for each in trainer.optimizers):

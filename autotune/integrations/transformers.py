@@ -7,7 +7,7 @@ from transformers import TrainerCallback
 from autotune.errors import warn
 from autotune.runtime import process
 from autotune.runtime.data.workers import WorkerInit
-from autotune.runtime.step import optimizers
+from autotune.runtime.step import layers, optimizers
 from autotune.settings import Settings
 
 _WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau")
@@ -49,7 +49,7 @@ class AutotuneCallback(TrainerCallback):
     def _prepare(self, model: Any) -> None:
         process.apply(self.settings)
         if self.settings.channels_last:
-            optimizers.use_channels_last(model)
+            layers.use_channels_last(model)
 
 
 def transformers_callback(settings: Settings) -> AutotuneCallback:

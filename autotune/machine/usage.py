@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -18,12 +19,15 @@ def tree(pid: int | None = None) -> list[psutil.Process]:
         return []
 
 
-def tree_bytes(pid: int | None = None, exact: bool = True) -> int:
-    """`exact` counts once the pages that forked workers share, and is slower."""
+def tree_bytes(pid: int | None = None) -> int:
+    """Where the system tells, the pages that forked workers share count once."""
     total = 0
     for process in tree(pid):
         with suppress(psutil.Error):
-            memory = process.memory_full_info() if exact else process.memory_info()
+            try:
+                memory: Any = process.memory_full_info()
+            except psutil.AccessDenied:  # as on macOS
+                memory = process.memory_info()
             total += getattr(memory, "pss", memory.rss)
     return total
 

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import random
 import stat
 import statistics
 import time
@@ -12,36 +11,23 @@ from contextlib import suppress
 from itertools import chain, cycle, islice
 from typing import Any
 
-import numpy as np
 import psutil
-import torch
 
 from autotune.probes.questions import InspectData
 from autotune.records import DataFacts
 from autotune.runtime import source, tree
-from autotune.runtime.capture.guard import Reach
-from autotune.runtime.data import fingerprint, stores
+from autotune.runtime.data import generators, reads, stores
 from autotune.runtime.data.fingerprint import Fingerprint
 from autotune.workload.workload import Workload
 
 _MOST_ROWS = 2048
 _READ_TWICE = 32
-_GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
 
-class Holdings:
-    """All that workers would get copies of: the dataset, the collate function, their globals."""
-
-    def __init__(self, *roots: Any) -> None:
-        code = Fingerprint(roots).code
-        self._roots, self._views = roots, Reach(dict(zip(map(str, range(len(code))), code))).views
-
-    def look(self) -> Fingerprint:
-        return Fingerprint((self._roots, [list(view) for view in self._views]), generators=False)
-
-    def generator_states(self) -> set[bytes]:
-        own = (g for g in self.look().generators if not any(g is known for known in _GLOBAL))
-        return set(map(fingerprint.generator_state, own)) - {b""}
+def generator_states(*roots: Any) -> set[bytes]:
+    """Of the generators that workers would get copies of."""
+    own = (g for g in Fingerprint(roots).generators if not generators.is_global(g))
+    return set(map(generators.state, own)) - {b""}
 
 
 def first_keys(loader: Any, count: int) -> list[Any]:
@@ -94,9 +80,7 @@ def inspect(workload: Workload, probe: InspectData) -> DataFacts:
     keys = [] if workload.stream else first_keys(loader, _MOST_ROWS)
 
     def samples(rows: Any) -> Iterator[Any]:
-        return (
-            iter(dataset) if workload.stream else (fingerprint.read(dataset, [k])[0] for k in rows)
-        )
+        return iter(dataset) if workload.stream else (reads.read(dataset, [k])[0] for k in rows)
 
     def collate(some: list[Any]) -> None:
         with suppress(Exception):  # it may insist on a whole batch
@@ -106,11 +90,11 @@ def inspect(workload: Workload, probe: InspectData) -> DataFacts:
     first = next(samples(keys))
     on_device = any(not tensor.is_cpu for tensor in tree.tensors(first))
     collate([first])
-    holdings = Holdings(dataset, loader.collate_fn)
-    held, states = holdings.look().digest, holdings.generator_states()
-    own, generators, positions = (
+    roots = dataset, loader.collate_fn
+    held, states = Fingerprint(roots, with_generators=False).total, generator_states(*roots)
+    own, before, positions = (
         Fingerprint(dataset).digest,
-        fingerprint.global_generators(),
+        generators.global_states(),
         _file_positions(),
     )
 
@@ -119,30 +103,34 @@ def inspect(workload: Workload, probe: InspectData) -> DataFacts:
     kept: list[Any] = []
     read_s, read_before = 0.0, _bytes_read()
     began = started = time.perf_counter()
-    for sample in islice(samples(keys), _MOST_ROWS):
-        read_s += time.perf_counter() - started
-        packed = _packed(sample)
-        sizes.append(len(packed or b""))
-        if len(early) < _READ_TWICE:
-            early.append(packed)
-        if len(kept) < probe.settings.batch_size:
-            kept.append(sample)
-        if (started := time.perf_counter()) - began > probe.seconds and len(sizes) > 1:
-            break
+    with generators.counting_fresh() as fresh:
+        for sample in islice(samples(keys), _MOST_ROWS):
+            read_s += time.perf_counter() - started
+            packed = _packed(sample)
+            sizes.append(len(packed or b""))
+            if len(early) < _READ_TWICE:
+                early.append(packed)
+            if len(kept) < probe.settings.batch_size:
+                kept.append(sample)
+            if (started := time.perf_counter()) - began > probe.seconds and len(sizes) > 1:
+                break
     file_bytes = (_bytes_read() - read_before) // max(len(sizes), 1)
     twice = early[: max(2, len(sizes) // 4)]
     differs = not workload.stream and twice != list(map(_packed, samples(keys[: len(twice)])))
-    drawn = fingerprint.moved_generator(generators)
+    drawn = generators.moved(before)
+    if fresh and not drawn:
+        drawn = "reading it draws random numbers from an unseeded generator"
     changed = Fingerprint(dataset).digest != own
     collate(kept)
-    draws = holdings.generator_states() != states
-    stateful = holdings.look().digest != held
+    draws = generator_states(*roots) != states
+    stateful = Fingerprint(roots, with_generators=False).total != held
 
     causes = {
         "it is a stream": workload.stream,
+        reads.NEEDS_GRADIENT: reads.need_gradient(first),
         drawn: bool(drawn),
         "reading it draws from a generator of its own": draws and (changed or differs),
-        fingerprint.STATEFUL: changed,
+        reads.STATEFUL: changed,
         "it gives two values for one row": differs,
         "its samples cannot be copied": None in early,
     }
@@ -161,15 +149,17 @@ def inspect(workload: Workload, probe: InspectData) -> DataFacts:
         random=bool(drawn) or draws or (differs and not stateful),
         may_draw=draws or workload.stream or len(sizes) < len(dataset),
         no_cache=next((cause for cause, found in causes.items() if found), ""),
-        no_workers=_why_no_workers(workload, on_device, stateful, positions),
         hot_lines=_hot_lines(samples(cycle(keys)), probe.seconds / 2) if slow else (),
+        no_workers=_why_no_workers(workload, first, stateful, positions),
     )
 
 
 def _why_no_workers(
-    workload: Workload, on_device: bool, stateful: bool, positions: dict[int, int]
+    workload: Workload, sample: Any, stateful: bool, positions: dict[int, int]
 ) -> str:
-    if on_device:
+    if reads.need_gradient(sample):
+        return reads.NEEDS_GRADIENT
+    if any(not tensor.is_cpu for tensor in tree.tensors(sample)):
         return "the samples are already on the GPU, which a worker cannot share"
     if stateful:
         return (
@@ -178,11 +168,10 @@ def _why_no_workers(
         )
     if not workload.forks:
         return ""
-    handles = Holdings(workload.unread, workload.options(2)["collate_fn"]).look().handles
+    workload.close_what_we_opened()
+    handles = Fingerprint((workload.dataset, workload.options(2)["collate_fn"])).handles
     now = _file_positions()
-    moved = workload.unread is workload.dataset and any(
-        now.get(n, at) != at for n, at in positions.items()
-    )
+    moved = any(now.get(number, at) != at for number, at in positions.items())
     if handles or moved:
         what = f"an open {handles[0]}" if handles else "an open file"
         return (

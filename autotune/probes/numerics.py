@@ -12,13 +12,16 @@ from autotune.machine.usage import tree_bytes
 from autotune.probes.dataset import first_keys
 from autotune.probes.questions import CheckEdgeBatches, Compare, CompareUpdate
 from autotune.records import Usage, Verdict
-from autotune.runtime import distributed, private, process, tree
-from autotune.runtime.data import fingerprint
+from autotune.runtime import distributed, tree
+from autotune.runtime.capture import dynamo
+from autotune.runtime.data import reads
+from autotune.runtime.step import layers
 from autotune.settings import Settings
 from autotune.workload import loops
 from autotune.workload.run import Next, Observer, Repeated, Run
 from autotune.workload.workload import Workload, seed
 
+_DENSE_UP_TO = 2**26  # values. A graph's adjacency matrix would not fit in memory
 _KEPT = 2048  # values of each tensor
 # Relative errors that are allowed: in float32, in TF32, and in 16 bits.
 _TOLERANCES = {
@@ -27,12 +30,15 @@ _TOLERANCES = {
     "weight update": (0.05, 0.25, 0.6),
     "buffer": (1e-3, 0.01, 0.05),
 }
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+_RECORDERS = ("compile", "cuda_graph", "fused_optimizer")  # they must draw what eager PyTorch does
 Steps = list[dict[str, Tensor]]
 
 
 def _some(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().to_dense().flatten()
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided and tensor.numel() > _DENSE_UP_TO:
+        tensor = tensor.to_sparse_coo().coalesce().values()
+    flat = tensor.to_dense().flatten()
     picked = flat[:: (len(flat) // _KEPT) | 1].to("cpu", copy=True)
     return (torch.view_as_real(picked).flatten() if picked.is_complex() else picked).double()
 
@@ -76,32 +82,32 @@ def _record(
     settings: Settings,
     batches: list[Any],
     dropout: bool = True,
-    disturbed: torch.dtype | None = None,
+    rounding: torch.dtype | None = None,
+    first_seed: int = 0,
 ) -> Steps:
-    """`disturbed` rounds the weights to that type and draws other random numbers."""
-    workload.release_gpu_memory(settings)
-    private.compile_like_a_fresh_script(workload.collates)
+    """`rounding` rounds the weights to that type first."""
+    workload.reset_gpu_peak(settings)
+    dynamo.as_in_a_fresh_script(workload.collates)
     seed(0)
     model = workload.new_model()
     made = {n: p for n, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
     if ("weights",) not in workload.kept:
         workload.kept["weights",] = {n: p.detach().to("cpu", copy=True) for n, p in made.items()}
     weights = workload.kept["weights",]
-    if disturbed:
+    if rounding:
         weights = {
-            n: w.to(disturbed).to(w.dtype) if w.is_floating_point() else w
+            n: w.to(rounding).to(w.dtype) if w.is_floating_point() else w
             for n, w in weights.items()
         }
     for name, weight in weights.items():
         made[name].detach().copy_(weight)
     for module in () if dropout else model.modules():
-        if isinstance(module, _DROPOUTS):
+        if isinstance(module, layers.DROPOUTS):
             module.p = 0.0
         elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
             module.dropout = 0.0
-    device = process.device_of(settings)
-    data = Repeated([tree.to_device(batch, device) for batch in batches], settings.batch_size)
-    recorder = _Recorder(model, weights, 1000 if disturbed else 0, len(batches))
+    data = Repeated([workload.on_device(batch, settings) for batch in batches], settings.batch_size)
+    recorder = _Recorder(model, weights, first_seed, len(batches))
     seed(recorder.first_seed)
     loops.loop_of(workload).train(
         Run(workload, settings.replace(warmup_steps=0), model, data), recorder
@@ -148,7 +154,7 @@ def _precision(*both: Settings) -> int:
 
 
 def _collated(workload: Workload, settings: Settings, rows: list[Any]) -> Any:
-    return workload.plain_loader(settings).collate_fn(fingerprint.read(workload.dataset, rows))
+    return workload.plain_loader(settings).collate_fn(reads.read(workload.dataset, rows))
 
 
 def _last_batch(workload: Workload, settings: Settings) -> list[Any]:
@@ -162,10 +168,8 @@ def _last_batch(workload: Workload, settings: Settings) -> list[Any]:
     return [_collated(workload, settings, first_keys(workload.plain_loader(settings), left))]
 
 
-def _usage(settings: Settings) -> Usage:
-    device = process.device_of(settings)
-    reserved = torch.cuda.max_memory_reserved(device) if settings.on_cuda else 0
-    return Usage(memory_bytes=tree_bytes(), gpu_reserved_bytes=reserved)
+def _usage(workload: Workload, settings: Settings) -> Usage:
+    return Usage(memory_bytes=tree_bytes(), gpu_reserved_bytes=workload.gpu_peak_bytes(settings))
 
 
 def check_edge_batches(workload: Workload, probe: CheckEdgeBatches) -> Verdict:
@@ -175,7 +179,39 @@ def check_edge_batches(workload: Workload, probe: CheckEdgeBatches) -> Verdict:
         batches.append(_collated(workload, settings, [probe.largest_row] * settings.batch_size))
     finite = [bool(step["loss"].isfinite().all()) for step in _record(workload, settings, batches)]
     problem = "" if all(finite) or not any(finite) else "the loss of its last batch is not a number"
-    return Verdict(problem, _usage(settings))
+    return Verdict(problem, _usage(workload, settings))
+
+
+def _draw_alike(one: Settings, other: Settings) -> bool:
+    """Another device or layout, or on a GPU another type, deals the random numbers differently."""
+    names = ("device", "channels_last", *(() if one.device == "cpu" else ("autocast",)))
+    return one.only(names) == other.only(names)
+
+
+def _difference(workload: Workload, settings: Settings, other: Settings, batches: list[Any]) -> str:
+    key, scaled = ("reference", other, len(batches)), settings.autocast == "fp16"
+    if key not in workload.kept:
+        workload.kept[key] = _record(workload, other, batches)
+    reference = workload.kept[key]
+    if not any(step["loss"].isfinite().all() for step in reference):
+        return "the baseline's own loss is not a number, so there is nothing to compare"
+    errors = _errors(_record(workload, settings, batches), reference, scaled)
+    precision = _precision(settings, other)
+    if not _problem(errors, precision, {}) or math.inf in errors.values():
+        return _problem(errors, precision, {})
+    # What is left is held against the model's own sensitivity.
+    alike = _draw_alike(settings, other)
+    if not alike:
+        reference = _record(workload, other, batches, dropout=False)
+        errors = _errors(_record(workload, settings, batches, dropout=False), reference, scaled)
+
+    def sensitivity(rounding: torch.dtype) -> dict[str, float]:
+        disturbed = _record(workload, other, batches, alike, rounding, 0 if alike else 1000)
+        return _errors(disturbed, reference, False)
+
+    noise = sensitivity((torch.float32, torch.float16, torch.bfloat16)[precision])
+    # Rounding may move a gradient far, but a loss that it moves is a different model.
+    return _problem(errors, precision, {**noise, "loss": sensitivity(torch.float32)["loss"]})
 
 
 def compare(workload: Workload, probe: Compare) -> Verdict:
@@ -183,26 +219,13 @@ def compare(workload: Workload, probe: Compare) -> Verdict:
     a, b, c = workload.batches(baseline, 3)
     batches = [a, b, *_last_batch(workload, baseline), c]
     if settings.cuda_graph or settings.compile != "none" or settings.autocast == "fp16":
-        batches += [a, a, a, b]  # one shape must recur before it is recorded
-    key, scaled = ("reference", baseline, len(batches)), settings.autocast == "fp16"
-    if key not in workload.kept:
-        workload.kept[key] = _record(workload, baseline, batches)
-    if not any(step["loss"].isfinite().all() for step in workload.kept[key]):
-        return Verdict("the baseline's own loss is not a number, so there is nothing to compare")
-    errors = _errors(_record(workload, settings, batches), workload.kept[key], scaled)
-    precision, usage = _precision(settings, baseline), _usage(settings)
-    if _problem(errors, precision, {}) and math.inf not in errors.values():
-        # Dropout may draw other masks. What is left is held against the model's own sensitivity.
-        reference = _record(workload, baseline, batches, dropout=False)
-        errors = _errors(_record(workload, settings, batches, dropout=False), reference, scaled)
-        rounding = (torch.float32, torch.float16, torch.bfloat16)[precision]
-        noise = _errors(_record(workload, baseline, batches, False, rounding), reference, False)
-        # Rounding may move a gradient far, but a loss that it moves is a different model.
-        noise["loss"] = _errors(
-            _record(workload, baseline, batches, False, torch.float32), reference, False
-        )["loss"]
-        return Verdict(_problem(errors, precision, noise), usage)
-    return Verdict(_problem(errors, precision, {}), usage)
+        batches += [a, a, a, b]  # one shape must recur before it is replayed
+    eager = settings.taking(baseline, _RECORDERS)
+    # In two hops where dropout may go off for one, so that it stays on for the recorders.
+    direct = _draw_alike(settings, baseline) or eager == settings
+    hops = [(settings, baseline)] if direct else [(eager, baseline), (settings, eager)]
+    problems = (_difference(workload, one, other, batches) for one, other in hops)
+    return Verdict(next(filter(None, problems), ""), _usage(workload, settings))
 
 
 def compare_update(workload: Workload, probe: CompareUpdate) -> Verdict:

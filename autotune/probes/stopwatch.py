@@ -30,7 +30,10 @@ class Stopwatch(Observer):
         recordings: Callable[[], int] = int,
         on_begin: Callable[[], None] = lambda: None,
         on_end: Callable[[], None] = lambda: None,
+        lagging: Callable[[int], tuple[float, float] | None] | None = None,
     ) -> None:
+        """`lagging` is a clock that gives the mark before, and so never stops a GPU's queue."""
+        self._lagging = lagging or clock
         self._settings, self._clock, self._window_s = settings, clock, window_s
         self._epoch_samples, self._floor, self._recordings = epoch_samples, floor, recordings
         self._on_begin, self._on_end = on_begin, on_end
@@ -51,14 +54,14 @@ class Stopwatch(Observer):
         self._steps += 1
         if self._steps < self._due:
             return Next.STEP
-        now, count = self._clock(samples)
         self._due = self._steps + 1
         if not self._measuring:
-            return self._warm_up(now, count)
+            return self._warm_up(*self._clock(samples))
         if self._recordings() != self._recorded:  # set-up, which is paid once
             self._measuring = False
             return Next.EPOCH
-        self._lap(now, count)
+        if mark := self._lagging(samples):
+            self._lap(*mark)
         if not self._body_samples:  # an epoch's first batch says nothing of the pace
             self._due = self._steps + self._round
             return Next.STEP
@@ -83,6 +86,12 @@ class Stopwatch(Observer):
     def on_epoch_end(self, samples: int) -> Next:
         self._due = self._steps + 1
         if self._measuring and self._recordings() == self._recorded:
+            if (
+                self._starting
+                and self._lagging is not self._clock
+                and (mark := self._lagging(samples))
+            ):
+                self._lap(*mark)
             now, count = self._clock(samples)
             self._lap(now, count)
             self._epoch_samples = self._epoch_samples or count - self._began[1]

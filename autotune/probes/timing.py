@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from autotune.machine.usage import Meter
 from autotune.probes.questions import SplitTime, Time
 from autotune.probes.stopwatch import Stopwatch
 from autotune.records import Split, Timing, Usage
-from autotune.runtime import distributed, private, process, tree
+from autotune.runtime import distributed, process, tree
+from autotune.runtime.capture import dynamo
+from autotune.runtime.laps import Laps
 from autotune.settings import LOADING, Settings
 from autotune.workload import loops
 from autotune.workload.loops import plain
@@ -31,6 +34,13 @@ class Part(Subset[Any]):
     """Rows from all over the dataset, for a cache that would take too long to fill."""
 
 
+def _lagging(laps: Laps, world: int, samples: int) -> tuple[float, float] | None:
+    if (mark := laps.previous(samples)) is None:
+        return None
+    now, count = distributed.mean(*mark)
+    return now, count * world
+
+
 def _time(
     run: Run, loop: Callable[[Run, Observer], None], window_s: float, floor: float = 0.0
 ) -> Timing:
@@ -40,17 +50,16 @@ def _time(
     usages: list[Usage] = []
 
     def clock(samples: int) -> tuple[float, float]:
-        process.synchronize(device)
-        now, count = distributed.mean(time.perf_counter() - origin, samples)
+        now, count = distributed.mean(laps.now(), samples)
         return now, count * world
 
     def read_meter() -> None:
-        reserved = torch.cuda.max_memory_reserved(device) if settings.on_cuda else 0
+        reserved = run.workload.gpu_peak_bytes(settings)
         usages.append(replace(meters[-1].read(), gpu_reserved_bytes=reserved))
 
     records = settings.cuda_graph or settings.compile != "none"
     warm_steps = 4 if records and run.step is None else 1
-    fixed, origin = isinstance(run.data, Repeated), time.perf_counter()
+    fixed, laps = isinstance(run.data, Repeated), Laps(device)
     workers = 0 if fixed else settings.active_workers
     worker_steps = 2 * workers if settings.persistent_workers else 0
     stopwatch = Stopwatch(
@@ -65,6 +74,7 @@ def _time(
         recordings=lambda: run.recordings,
         on_begin=lambda: meters.append(Meter(process.gpu_uuid(device))),
         on_end=read_meter,
+        lagging=partial(_lagging, laps, world) if laps.can_lag else None,
     )
     loop(run, stopwatch)
     return Timing(
@@ -79,7 +89,7 @@ def _warm_run(workload: Workload, settings: Settings, data: Any) -> Run:
     run: Run | None = workload.kept.pop(key, None)
     if run is None:
         seed(0)
-        private.compile_like_a_fresh_script(workload.collates)
+        dynamo.as_in_a_fresh_script(workload.collates)
         run = Run(workload, settings, workload.new_model(), data)
     run.settings, run.data, run.loader_changes = settings, data, None
     sized = [p for p in run.model.parameters() if not torch.nn.parameter.is_lazy(p)]
@@ -93,16 +103,14 @@ def _warm_run(workload: Workload, settings: Settings, data: Any) -> Run:
 
 def _fill(workload: Workload, settings: Settings, rows: int | None) -> tuple[Any, float]:
     """The data to time, and how long a whole cache takes to fill, if it had to be filled."""
-    dataset = workload.dataset_for(settings)
+    dataset = workload.dataset
     if settings.cache == "none":
         return dataset, 0.0
     whole = len(dataset)
     if rows:
         dataset = Part(dataset, [row * whole // rows for row in range(rows)])
-    # In this process where a first read opens something, since workers would share that.
-    reader = settings if workload.unread is workload.dataset else settings.replace(num_workers=0)
     every_row = {"sampler": range(len(dataset)), "batch_sampler": None}
-    loader = workload.loader(reader, dataset, **every_row, shuffle=False, drop_last=False)
+    loader = workload.loader(settings, dataset, **every_row, shuffle=False, drop_last=False)
     began = time.perf_counter()
     if loader.cache and not loader.cache.complete:
         for _ in loader:
@@ -128,7 +136,7 @@ def measure(workload: Workload, probe: Time) -> Timing:
     settings = probe.settings
     if probe.loader_alone:
         return _loader_alone(workload, settings, probe.window_s, probe.rows)
-    workload.release_gpu_memory(settings)
+    workload.reset_gpu_peak(settings)
     data, fill_s = _fill(workload, settings, probe.rows)
     run = _warm_run(workload, settings, data)
     if part := isinstance(data, Part):
@@ -138,7 +146,7 @@ def measure(workload: Workload, probe: Time) -> Timing:
 
 
 def _step_s(workload: Workload, settings: Settings, window_s: float) -> float:
-    batch = tree.to_device(workload.batches(settings, 1)[0], process.device_of(settings))
+    batch = workload.on_device(workload.batches(settings, 1)[0], settings)
     run = _warm_run(workload, settings, Repeated([batch], settings.batch_size, 100_000))
     rate = _time(run, loops.loop_of(workload).train, window_s).samples_per_s
     return settings.batch_size * distributed.world_size() / rate

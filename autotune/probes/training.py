@@ -1,13 +1,11 @@
 """One run of the learning check: train from a seed, and follow the loss on held-out rows."""
 
 import math
-import random
 from array import array
 from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
@@ -25,7 +23,7 @@ _LOOKS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.92, 0.96, 1.0)
 
 def _divide(workload: Workload, probe: Train) -> tuple[Any, list[Any]]:
     """The data to train on, and held-out batches of the user's size."""
-    size, dataset = probe.baseline.batch_size, workload.dataset_for(probe.settings)
+    size, dataset = probe.baseline.batch_size, workload.dataset
     key = ("held out", size, probe.held_out)
     if key not in workload.kept:
         seed(0)
@@ -66,21 +64,13 @@ class _Learner(Observer):
             return self.points[-1][1]
         model = self._run.model
         modes = [(module, module.training) for module in model.modules()]
-        states = random.getstate(), np.random.get_state()
         model.eval()
         # With autograd on, since some losses take derivatives themselves.
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+        with process.same_generators(self._device):
             seed(0)
-            losses = [
-                loss_of(
-                    self._step(
-                        model, tree.to_device(tree.mapped(Tensor.clone, batch), self._device)
-                    )
-                ).item()
-                for batch in self._held_out
-            ]
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+            batches = (tree.mapped(Tensor.clone, batch) for batch in self._held_out)
+            moved = (self._run.workload.on_device(batch, self._run.settings) for batch in batches)
+            losses = [loss_of(self._step(model, batch)).item() for batch in moved]
         for module, mode in modes:
             module.training = mode
         return sum(losses) / len(losses)
@@ -88,7 +78,7 @@ class _Learner(Observer):
 
 def train(workload: Workload, probe: Train) -> Curve:
     settings = probe.settings
-    workload.release_gpu_memory(settings)
+    workload.reset_gpu_peak(settings)
     data, held_out = _divide(workload, probe)
     epoch_batches, epoch_samples = workload.epoch_batches(settings), workload.epoch_samples
     per_sample = 1 / (settings.batch_size * distributed.world_size())

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from autotune.machine import affinity
-from autotune.probes.dataset import Holdings, first_keys
+from autotune.probes.dataset import first_keys, generator_states
 from autotune.probes.questions import InspectWorkers
 from autotune.records import WorkerFacts
 from autotune.runtime.data import stores
@@ -47,7 +47,7 @@ class _Reporter:
         info, report = get_worker_info(), None
         if info and not self._reported:
             self._reported = True
-            states = Holdings(info.dataset, self._collate).generator_states()
+            states = generator_states(info.dataset, self._collate)
             report = affinity.current(), states, self._divides
         return hashlib.blake2b(stores.pack(sample), digest_size=8).digest(), report
 
@@ -68,8 +68,9 @@ def inspect(workload: Workload, probe: InspectWorkers) -> WorkerFacts:
     reporter = _Reporter(plain.collate_fn, plain.worker_init_fn)
     order = {} if workload.stream else {"sampler": first_keys(plain, 1) * count}
     options: dict[str, Any] = {"batch_size": None, "collate_fn": reporter, **order}
+    workload.close_what_we_opened()
     loader = DataLoader(
-        workload.unread, num_workers=count, worker_init_fn=reporter.start, **options
+        workload.dataset, num_workers=count, worker_init_fn=reporter.start, **options
     )
     taken, finished = _take(loader, probe.seconds, 2 * count)
     reports = [report for _, report in taken if report]

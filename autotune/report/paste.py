@@ -24,6 +24,8 @@ def paste_lines(outcome: Outcome, tuned_path: str) -> str:
         if updates := outcome.config.max_updates:
             script.add(f"max_updates = round({updates} / settings.batch_scale)")
     script.build("model", outcome.config.model)
+    if not outcome.config.supports.trainer:
+        script.add("model.train()")
     script.make_dataset()
     _LOOPS[outcome.config.loop](script)
     imports = sorted(script.imports, key=lambda line: (line.startswith("from"), line))

@@ -10,12 +10,16 @@ from pathlib import Path
 from typing import Any
 
 
-def main(payload: str, group: str) -> None:
+def main(payload: str, group: str, originals: str) -> None:
     # The pipes move aside, so that the user's code can print and read as it likes.
     questions, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     faulthandler.enable()
+
+    from autotune.runners import protection
+
+    protection.protect(Path(originals), Path(payload).parent)
 
     from autotune.probes.answers import answer
     from autotune.runners import failures, torchrun
@@ -29,8 +33,11 @@ def main(payload: str, group: str) -> None:
         except (Exception, SystemExit) as error:
             result = failures.classify(error)
         if isinstance(result, failures.Failure):
+            result = failures.with_device_state(result)
             for workload in built:
                 workload.recover()
+        if not isinstance(result, failures.Failure) or result.kind != "crash":
+            process.release_device_memory()  # another child may need the GPU next
         pickle.dump(result, answers)
         answers.flush()
 

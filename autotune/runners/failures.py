@@ -1,17 +1,27 @@
 """Names the cause of an exception in a trial."""
 
+import os
 import re
 import traceback
+from dataclasses import replace
+from itertools import takewhile
 from multiprocessing import reduction
 
-from autotune.errors import Cause, ConfigError, Rejected
+import numpy as np
+import torch
+
+from autotune.errors import Cause, ConfigError, Rejected, WorkloadError
 from autotune.records import Failure, FailureKind
 from autotune.runtime import source
 
+_TORCH = os.path.dirname(torch.__file__)
+_HELPERS = (_TORCH, os.path.dirname(np.__file__), os.path.dirname(os.__file__) + os.sep + "pickle")
+_JOB = tuple(os.path.join(_TORCH, part) for part in ("nn", "optim", "autograd", "amp", "utils"))
 # The first match wins. A `crash` leaves the process unfit for further trials.
 _CAUSES: tuple[tuple[str, FailureKind, str], ...] = (
     (
-        r"shared memory|\(shm\)|Bus error|</torch_\w+>.*No space left",
+        r"(?<!out of resource: )shared memory"  # which is Triton's, on the GPU
+        r"|\(shm\)|Bus error|</torch_\w+>.*No space left",
         "out_of_memory",
         "shared memory is full (enlarge /dev/shm, in Docker with --shm-size)",
     ),
@@ -53,9 +63,30 @@ def classify(error: BaseException) -> Failure:
     # Pickle also raises TypeError and AttributeError, so its frames tell.
     frames = traceback.walk_tb(error.__traceback__)
     pickling = any(frame.f_code is reduction.dump.__code__ for frame, _ in frames)
-    return Failure(
-        "error", reason, _users_traceback(error), Cause.UNPICKLABLE if pickling else Cause.OTHER
+    if not pickling and _is_ours(error):
+        return Failure("error", reason, "".join(traceback.format_exception(error)), Cause.OUR_FAULT)
+    cause = Cause.UNPICKLABLE if pickling else Cause.OTHER
+    return Failure("error", reason, _users_traceback(error), cause)
+
+
+def _is_ours(error: BaseException) -> bool:
+    """Whether it arose in our code or a helper that it called, and not in any part of the job."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    inside = takewhile(lambda file: not file.startswith(source.PACKAGE), reversed(files))
+    job = isinstance(error, WorkloadError) or any(map(source.is_users, files))
+    return not job and all(
+        file.startswith(_HELPERS) and not file.startswith(_JOB) for file in inside
     )
+
+
+def with_device_state(failure: Failure) -> Failure:
+    """Some GPU errors stick, and would be blamed on the next trial."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return replace(failure, kind="crash")
+    return failure
 
 
 def _users_traceback(error: BaseException) -> str:

@@ -38,18 +38,18 @@ _POLL_S = 0.25
 
 
 class _Child:
-    def __init__(self, folder: Path, group: str) -> None:
+    def __init__(self, folder: Path, group: str, originals: Path) -> None:
         self._log = folder / f"{time.monotonic_ns()}.log"
         paths = json.dumps([os.path.abspath(path) for path in sys.path])
         with self._log.open("ab") as log:
             # Not by multiprocessing, whose child would run an unguarded script again.
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, paths, str(folder / "job"), group],
+                [sys.executable, "-c", _START, paths, str(folder / "job"), group, originals],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env={**os.environ, INSIDE: "1", "MPLBACKEND": "agg"},
-                start_new_session=True,
+                **watchdog.own_group(),
             )
         with suppress(AttributeError, OSError):
             os.sched_setaffinity(self.process.pid, affinity.AT_START)
@@ -112,14 +112,7 @@ class LocalRunner:
         machine = resources.inspect()
         self._memory_limit = 0.95 * machine.free_bytes / machine.processes
         self._folder = Path(tempfile.mkdtemp(prefix="autotune-"))
-        self._watchdog = subprocess.Popen(
-            [sys.executable, "-I", "-S", watchdog.__file__, self._folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self._watchdog = watchdog.Watchdog(self._folder)
         try:
             payload.pack(job, self._folder / "job")
         except BaseException:
@@ -132,14 +125,18 @@ class LocalRunner:
             return failure
         self._children[kind].ask(probe)
         answer: T | Failure = self._wait(self._children[kind], timeout_s)
-        if isinstance(answer, Failure) and answer.kind in ("crash", "timeout"):
+        if isinstance(answer, Failure) and (
+            answer.kind in ("crash", "timeout") or answer.cause is Cause.FAILED_CAPTURE
+        ):
             self._end(kind)
         return answer
 
     def _start(self, kind: Hashable) -> Failure | None:
         began = self.clock()
-        child = self._children[kind] = _Child(self._folder, self.group and f"{self.group}/{kind}")
-        self._tell_watchdog(f"+{child.process.pid}\n")
+        child = self._children[kind] = _Child(
+            self._folder, self.group and f"{self.group}/{kind}", self._watchdog.originals.folder
+        )
+        self._watchdog.tell(f"+{child.process.pid}")
         # A dataset may take any time to build, but no longer than before.
         failure: Failure | None = self._wait(
             child, 3 * self.start_s + 60 if self.start_s else math.inf
@@ -170,15 +167,13 @@ class LocalRunner:
                 reason = f"it took more than the {self._memory_limit / 2**30:.1f} GiB that are free"
                 return Failure("out_of_memory", f"out of memory: {reason}")
 
-    def _tell_watchdog(self, line: str) -> None:
-        assert self._watchdog.stdin
-        with suppress(OSError):
-            self._watchdog.stdin.write(line.encode())
-
     def _end(self, kind: Hashable) -> None:
         if child := self._children.pop(kind, None):
             child.end()
-            self._tell_watchdog(f"-{child.process.pid}\n")
+            self._watchdog.tell(f"-{child.process.pid}")
+
+    def side_effects(self) -> list[str]:
+        return self._watchdog.notes()
 
     def restart(self) -> None:
         for kind in list(self._children):
@@ -186,6 +181,4 @@ class LocalRunner:
 
     def close(self) -> None:
         self.restart()
-        # A process that the caller forked meanwhile may hold the pipe open.
-        with suppress(subprocess.TimeoutExpired):
-            self._watchdog.communicate(timeout=5)
+        self._watchdog.close()

@@ -24,3 +24,6 @@ class Runner(Protocol):
 
     def other_work(self, gpu_uuid: str | None) -> list[str]:
         """Warnings about load that is not the search's."""
+
+    def side_effects(self) -> list[str]:
+        """Notes on the files that the user's code has made or changed."""

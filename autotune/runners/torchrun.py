@@ -90,7 +90,11 @@ class TorchrunRunner:
             answer: T = answers[0]
             return answer
         first: Failure = answers[int(self._store.get(f"{self._turn}/failed"))]
-        if first.kind not in ("error", "rejected") or answers != [first] * self._size:
+        if (
+            first.kind not in ("error", "rejected")
+            or first.cause is Cause.FAILED_CAPTURE
+            or answers != [first] * self._size
+        ):
             self.restart()
         # A rank that dies is noticed only after the others have lost their connection to it.
         died = [f for f in failures if f.kind == "crash" and f.cause is not Cause.ANOTHER_RANK]
@@ -101,6 +105,9 @@ class TorchrunRunner:
 
     def other_work(self, gpu_uuid: str | None) -> list[str]:
         return self._local.other_work(gpu_uuid)
+
+    def side_effects(self) -> list[str]:
+        return self._local.side_effects()
 
     def finish(self, result: Any) -> None:
         """Hand every rank the result, and keep the store up until they have it."""

@@ -1,26 +1,45 @@
-"""Every private torch API that the project uses. A caller turns a missing one into a message."""
+"""Private torch APIs. Dynamo's and Inductor's are in `capture/dynamo.py` and `kernels.py`."""
 
-from collections.abc import Callable, Sequence
+import os
+import weakref
+from collections.abc import Callable
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data import DataLoader
 
 _OPTIMIZERS = import_module("torch.optim.optimizer")
-# The dictionaries in which a module keeps its members and hooks.
-MODULE_TABLES = (
-    *("_parameters", "_buffers", "_modules"),
-    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
-)
-# Inductor's own generator would give other dropout masks than eager PyTorch for one seed.
-_EAGER_RANDOM = {"fallback_random": True}
+_TORCH = os.path.dirname(torch.__file__)
+_hooks, _later_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
-gradient_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
-foreach_div_ = torch._foreach_div_
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+foreach_div_, foreach_mul = torch._foreach_div_, torch._foreach_mul
+without_autocast = torch._C._DisableAutocast
+
+
+def have_gradient_hooks(leaves: list[torch.Tensor]) -> bool:
+    return any(map(_hooks, leaves)) or any(map(_later_hooks, leaves))
+
+
+def accumulator_hooks(leaves: list[torch.Tensor]) -> tuple[list[Any], list[Any]]:
+    """Each leaf's AccumulateGrad node, and the live tables of the hooks on those nodes."""
+    with torch.enable_grad():
+        nodes = [torch.autograd.graph.get_gradient_edge(leaf).node for leaf in leaves]
+    tables = []
+    for node in nodes:
+        for register in (node.register_prehook, node.register_hook):
+            with register(print) as handle:
+                tables.append(handle.hooks_dict_ref())
+    return nodes, tables
+
+
+def tf32() -> bool:
+    """For matrix products. Reading `allow_tf32` raises once `fp32_precision` has been set."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -34,14 +53,36 @@ def fused_kernel(name: str) -> Callable[..., None] | None:
 
 def step_is_observed(optimizer: Optimizer) -> bool:
     """Whether anything but a scheduler would notice if `optimizer.step` were not called."""
-    wrapper = optimizer.__dict__.get("step")
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _OPTIMIZERS._global_optimizer_pre_hooks
         or _OPTIMIZERS._global_optimizer_post_hooks
-        or (wrapper is not None and not hasattr(wrapper, "_wrapped_by_lr_sched"))
+        or not is_torchs(optimizer.__dict__.get("step"))
+        or not is_torchs(type(optimizer).step)
     )
+
+
+def is_torchs(function: Any) -> bool:
+    """Whether a function, and each one that it wraps, is PyTorch's own."""
+    while function is not None:
+        if not hasattr(function, "__code__") or not function.__code__.co_filename.startswith(
+            _TORCH
+        ):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
+def before_each_group(optimizer: Any, prepare: Callable[[dict[str, Any]], None]) -> None:
+    """Call `prepare` inside `step`, after every hook and the closure, and before the kernel."""
+    owner, collect = weakref.ref(optimizer), type(optimizer)._init_group
+
+    def init_group(group: dict[str, Any], *lists: Any) -> Any:
+        prepare(group)
+        return collect(owner(), group, *lists)
+
+    optimizer._init_group = init_group
 
 
 def mark_stepped(optimizer: Any) -> None:
@@ -49,9 +90,9 @@ def mark_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-def let_skip_overflows(optimizer: Any) -> None:
+def let_skip_overflows(optimizer: Any, fused: bool) -> None:
     """The scaler then leaves an overflow to the fused kernel, and does not wait for the GPU."""
-    optimizer._step_supports_amp_scaling = True
+    optimizer._step_supports_amp_scaling = fused
 
 
 def cpu_precisions() -> tuple[str, ...]:
@@ -67,71 +108,6 @@ def cpu_precisions() -> tuple[str, ...]:
     )
 
 
-def trace(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    return make_fx(function)(*inputs)
-
-
-def build(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
-    """Compiles the graph, and runs it once."""
-    from torch import _inductor
-
-    # The replay's key already holds every shape and stride.
-    built: Any = _inductor.compile(graph, list(inputs), {**_EAGER_RANDOM, "size_asserts": False})
-    return _unwrapped(built, inputs)
-
-
-def _unwrapped(built: Callable[..., Any], inputs: list[torch.Tensor]) -> Callable[..., Any]:
-    """The kernels alone, if a run shows that torch's wrappers only pass tensors to and fro.
-
-    The wrappers take a tenth of the smallest models' step.
-    """
-    from torch._inductor.output_code import CompiledFxGraph
-
-    call, called, passed = CompiledFxGraph.__call__, [], []
-
-    def watched(code: Any, given: list[Any]) -> Any:
-        called.append(code.current_callable)
-        passed.extend(given)
-        results = call(code, given)
-        passed.extend(results)
-        return results
-
-    with patch.object(CompiledFxGraph, "__call__", watched):
-        outside = [*inputs, *built(*inputs)]
-    if len(called) != 1 or list(map(id, passed)) != list(map(id, outside)):
-        return built
-    (kernels,) = called
-
-    def run(*tensors: torch.Tensor) -> Any:
-        with without_autograd(), torch._C._DisableAutocast():  # the trace has its own casts
-            return kernels(list(tensors))
-
-    return run
-
-
-def compile_options(mode: str) -> dict[str, Any]:
-    from torch import _inductor
-
-    name = "max-autotune-no-cudagraphs" if mode == "max-autotune" else mode
-    return {**_inductor.list_mode_options(name), **_EAGER_RANDOM}
-
-
-def is_compiler_failure(error: BaseException) -> bool:
-    from torch._dynamo.exc import TorchDynamoException
-
-    return isinstance(error, TorchDynamoException)
-
-
-def compile_like_a_fresh_script(ragged: bool) -> None:
-    """Trials at many batch sizes must not make torch.compile generalise, or give up."""
-    from torch._dynamo import config
-
-    config.automatic_dynamic_shapes = ragged
-    config.recompile_limit = 64
-
-
 def inner_schedulers(scheduler: Any) -> list[Any]:
     """The parts of a SequentialLR or a ChainedScheduler."""
     return list(getattr(scheduler, "_schedulers", ()))
@@ -139,3 +115,7 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
 
 # As `torch.no_grad`, in a fifth of the time.
 without_autograd = getattr(torch._C, "_AutoDispatchBelowAutograd", torch.no_grad)
+
+
+# As PyTorch has it, whatever `autotune run` has put in its place since.
+iterate = DataLoader.__iter__

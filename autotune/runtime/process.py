@@ -1,11 +1,14 @@
 """The settings that belong to the whole process, and the device."""
 
+import gc
 import os
+import random
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
 from autotune.errors import warn
@@ -53,6 +56,12 @@ def device_of(settings: Settings) -> torch.device:
     return torch.device(settings.device)
 
 
+def _set_tf32(on: bool) -> None:
+    """By the older flag, which sets both. The newer alone would make Inductor's getters raise."""
+    if private.tf32() != on:
+        torch.backends.cuda.matmul.allow_tf32 = on
+
+
 def apply(settings: Settings) -> Settings:
     """Apply the process-wide settings, and return the settings as this machine can run them."""
     settings = usable(settings)
@@ -62,8 +71,7 @@ def apply(settings: Settings) -> Settings:
     if settings.num_threads is not None:
         torch.set_num_threads(settings.num_threads)
     if settings.tf32 is not None:
-        # Setting `fp32_precision` would make the getters that Inductor and Lightning call raise.
-        torch.backends.cuda.matmul.allow_tf32 = settings.tf32
+        _set_tf32(settings.tf32)
     if settings.cudnn_benchmark is not None:
         torch.backends.cudnn.benchmark = settings.cudnn_benchmark
     if settings.keep_freed_memory:
@@ -71,30 +79,56 @@ def apply(settings: Settings) -> Settings:
     return settings
 
 
+def autocast_arguments(settings: Settings) -> tuple[str, torch.dtype] | None:
+    if settings.autocast == "none":
+        return None
+    return torch.device(settings.device).type, _DTYPES[settings.autocast]
+
+
 def autocast(settings: Settings) -> AbstractContextManager[Any]:
     """The tuned precision, for a forward pass. Safe round a whole loop too."""
-    settings = usable(settings)
-    if settings.autocast == "none":
-        return nullcontext()
-    kind = torch.device(settings.device).type
-    return torch.autocast(kind, _DTYPES[settings.autocast], cache_enabled=False)
+    arguments = autocast_arguments(usable(settings))
+    return torch.autocast(*arguments, cache_enabled=False) if arguments else nullcontext()
 
 
 @contextmanager
 def restored() -> Iterator[None]:
     """Undo `apply` afterwards, but for the allocator."""
     threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
-    tf32, precision = torch.backends.cuda.matmul.allow_tf32, torch.backends.fp32_precision  # type: ignore[attr-defined]
+    tf32, precision = private.tf32(), torch.backends.fp32_precision  # type: ignore[attr-defined]
     try:
         with warnings.catch_warnings():
             yield
     finally:
         torch.set_num_threads(threads)
         torch.backends.cudnn.benchmark = benchmark
-        # Transformers sets this one, and the next getter raises until it is put back.
-        torch.backends.fp32_precision = precision  # type: ignore[attr-defined]
-        if torch.backends.cuda.matmul.allow_tf32 != tf32:
-            torch.backends.cuda.matmul.allow_tf32 = tf32
+        if torch.backends.fp32_precision != precision:  # type: ignore[attr-defined]
+            torch.backends.fp32_precision = precision  # type: ignore[attr-defined]
+        _set_tf32(tf32)
+
+
+def generator_states(device: torch.device) -> list[torch.Tensor]:
+    """Of the CPU's generator, and of the device's."""
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *own]
+
+
+def set_generator_states(states: list[torch.Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states[0])
+    for state in states[1:]:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextmanager
+def same_generators(device: torch.device) -> Iterator[None]:
+    """Undo every draw from the global generators afterwards."""
+    states, python, numpy = generator_states(device), random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        set_generator_states(states, device)
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def synchronize(device: torch.device) -> None:
@@ -104,3 +138,9 @@ def synchronize(device: torch.device) -> None:
 
 def gpu_uuid(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def release_device_memory() -> None:
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

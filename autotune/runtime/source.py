@@ -8,10 +8,9 @@ import sys
 import sysconfig
 import traceback
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,32 +33,21 @@ def is_users(filename: str) -> bool:
     return not (installed or filename.startswith((_STANDARD, *_PLUMBING)))
 
 
-def is_users_class(kind: type) -> bool:
-    codes = (getattr(member, "__code__", None) for member in vars(kind).values())
-    return any(isinstance(code, types.CodeType) and is_users(code.co_filename) for code in codes)
-
-
 def place(filename: str, line: int | None) -> str:
     text = linecache.getline(filename, line or 0).strip()
     return f"{os.path.basename(filename)}:{line}" + (f" (`{text:.80}`)" if text else "")
 
 
-def blame(frames: Iterable[tuple[types.FrameType, int]]) -> str:
-    """The innermost line that is the user's, or else a library's, if any. `frames` go outwards."""
-    lines = [(frame.f_code.co_filename, line) for frame, line in frames]
+def blame(lines: Sequence[tuple[str, int]]) -> str:
+    """The innermost line that is the user's, or else a library's, if any. `lines` go outwards."""
     known = [line for line in lines if is_users(line[0])]
     known += [line for line in lines if not line[0].startswith(_PLUMBING)]
     return place(*known[0]) if known else ""
 
 
-def running_line(inside: types.FrameType) -> str:
-    """Among the calls that `inside` has made. Further out is the training loop."""
-    frames = traceback.walk_stack(sys._getframe())
-    return blame(takewhile(lambda item: item[0] is not inside, frames)) or "the step"
-
-
-def failing_line(error: BaseException) -> str:
-    return blame(reversed(list(traceback.walk_tb(error.__traceback__))))
+def failing_line(error: BaseException, users_only: bool = False) -> str:
+    lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    return blame([line for line in reversed(lines) if is_users(line[0]) or not users_only])
 
 
 @contextmanager
@@ -87,13 +75,20 @@ def each_line(after: Callable[[str, int], None]) -> Iterator[None]:
         sys.settrace(previous)
 
 
+class Names(NamedTuple):
+    globals: frozenset[str]  # that it reads
+    mentioned: frozenset[str]  # as a name or as a string
+    imports: frozenset[str]
+
+
 @functools.cache
-def names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that a function reads, and every name that it mentions."""
-    read = {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
-    mentioned = set(code.co_names)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            read |= names_in(inner)[0]
-            mentioned |= names_in(inner)[1]
-    return frozenset(read), frozenset(mentioned)
+def names_in(code: types.CodeType) -> Names:
+    """Of a function, and of the functions inside it."""
+    operations = list(dis.get_instructions(code))
+    own = (
+        {op.argval for op in operations if op.opname == "LOAD_GLOBAL"},
+        {*code.co_names, *(text for text in code.co_consts if isinstance(text, str))},
+        {op.argval for op in operations if op.opname == "IMPORT_NAME"},
+    )
+    inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    return Names(*(frozenset().union(*sets) for sets in zip(own, *inner)))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune.errors import ConfigError
+
 Spec = Hashable  # None for a leaf, a Fixed, or a Shell with its children's specs
 
 
@@ -94,18 +96,45 @@ def mapped(
     return unflatten(spec, map(function, leaves))
 
 
+def _field(batch: Any, name: str | int) -> Any:
+    try:
+        return (
+            batch[name]
+            if isinstance(batch, Mapping) or isinstance(name, int)
+            else getattr(batch, name)
+        )
+    except (LookupError, AttributeError, TypeError):
+        raise ConfigError(
+            f"keep_on_host: a batch has no field {name!r}. Give a key, a name, or a position from 0."
+        ) from None
+
+
 def _moves_itself(value: Any) -> bool:
     return hasattr(value, "to") and not isinstance(value, Mapping)
 
 
-def to_device(tree: Any, device: torch.device, non_blocking: bool = False) -> Any:
+def to_device(
+    tree: Any,
+    device: torch.device,
+    non_blocking: bool = False,
+    keep: tuple[str | int, ...] = (),
+    others: bool = True,
+) -> Any:
+    """`keep` has the keys, names or positions of the fields that stay where they are.
+
+    `others` also moves the objects that have a `to` method.
+    """
+    kept = {id(tensor) for name in keep for tensor in tensors(_field(tree, name))}
+
     def move(leaf: Any) -> Any:
+        if id(leaf) in kept:
+            return leaf
         if isinstance(leaf, Tensor):
             return leaf.to(device, non_blocking=non_blocking)
         moved = leaf.to(device)
         return leaf if moved is None else moved
 
-    return mapped(move, tree, _moves_itself)
+    return mapped(move, tree, _moves_itself if others else is_tensor)
 
 
 def length(batch: Any) -> int:

@@ -110,6 +110,10 @@ def _autocast(facts: Facts) -> Candidates:
         )
     else:
         values = ["none", *(["fp16"] if facts.setup.accelerator else facts.setup.cpu_precisions)]
+    if _has_cuda(facts) and facts.step.recurrent and "bf16" in values:
+        scaled = "cuda" in facts.supports.fp16_devices
+        reason = "under bf16, cuDNN runs an RNN in fp16, with no gradient scaler"
+        return RuledOut(reason, ["none", "fp16"] if scaled else ["none"], tell=True)
     if (facts.setup.accelerator or "cpu").partition(":")[0] not in facts.supports.fp16_devices:
         reason = f"fp16 needs a gradient scaler, which {facts.supports.name} does not have here"
         return RuledOut(reason, [value for value in values if value != "fp16"])
@@ -207,4 +211,5 @@ CANDIDATES: dict[str, Callable[[Facts], Candidates]] = {
     "keep_freed_memory": _allocator,
     "compile": _compile,
     "batch_size": _batch_size,
+    "keep_on_host": lambda _: [],
 }

@@ -97,6 +97,8 @@ def conclude(
     trials.study.revise(trials.standing)
     measured = result.measured(best)
     after = _diagnose(trials, best, measured.samples_per_s) if finished else None
+    for note in (*trials.study.problems.values(), *context.runner.side_effects()):
+        context.note(note)
     same_batch = Choice(settings=same, measured=result.measured(same))
     return Outcome(
         tuned=Tuned(

@@ -45,6 +45,11 @@ class Context:
             return self.config_error(failure.reason)
         if failure.kind == "rejected":
             return self.config_error(f"baseline: cannot run as it is written: {failure.reason}.")
+        if failure.cause is Cause.OUR_FAULT:
+            return WorkloadError(
+                f"{failure.details.rstrip()}\n\nautotune itself failed on this job: "
+                f"{failure.reason.rstrip('.')}. Your job may well be sound. Please report this."
+            )
         advice = " If it is only slow, raise the budget." if failure.kind == "timeout" else ""
         return WorkloadError(
             f"{failure.details.rstrip()}\n\nThe job fails as it is written, before any tuning: "

@@ -13,6 +13,7 @@ _FEWEST_STEPS = 3  # in a measurement: the warm-up, an epoch's first, and one fo
 _COMPILE_S, _COMPILE_OPERATION_S = 4.0, 0.2  # a guess at a first compilation, from the examples
 _IMPORT_COMPILER_S, _COMPILE_HEADERS_S = 3.0, 15.0  # which only the first one pays
 _GRACE_S, _SLOWDOWN = 4.0, 5  # a timeout allows a pause, and settings that are so much slower
+_FIRST_CUDA_S = 60.0  # for cuDNN to try its kernels on each shape, or for Dynamo to read a model
 _SPAWN_S = 20.0  # for workers that import torch anew
 
 
@@ -24,7 +25,7 @@ class Costs:
         self._compiled: dict[Hashable, float] = {}  # what each compilation took
         self._processes = {facts.baseline.only(IRREVERSIBLE)}
         self.script_compile_s: dict[str, float] = {}  # by mode
-        self._script_fill_s = 0.0
+        self._script_fill_s = self._first_time_s = 0.0
         sample_s = max(facts.data.sample_s, facts.split.loader_s / facts.split.batch_size)
         rows = 0 if facts.data.in_tensors else facts.setup.rows or 0
         affordable = int(_FILL_SHARE * budget.total_s / sample_s) if sample_s else rows
@@ -42,6 +43,10 @@ class Costs:
         self._processes.add(settings.only(IRREVERSIBLE))
         if self.compile_s(settings):
             self._compiled[settings.only(COMPILED_FOR)] = timing.setup_s
+        if key(settings) not in self._repeat_s:  # such as cuDNN's search for kernels
+            self._first_time_s = max(
+                self._first_time_s, 0 if settings.compile != "none" else timing.setup_s
+            )
             took_s -= timing.setup_s
         took_s -= min(timing.fill_s, self._fill_s)
         self._repeat_s[key(settings)] = max(self.window_s, took_s)
@@ -90,7 +95,9 @@ class Costs:
         """Generous, since a new child must fill its cache and compile again."""
         if settings.cache != "none":
             expected_s += self._fill_s
-        seconds = _GRACE_S + _SLOWDOWN * expected_s
+        seconds = _GRACE_S + _SLOWDOWN * expected_s + 2 * self._first_time_s
+        if settings.cudnn_benchmark or settings.cuda_graph:
+            seconds += _FIRST_CUDA_S
         if settings.compile != "none":
             seconds += 2 * max(self._compiled.values(), default=0) + _COMPILE_HEADERS_S
         if settings.num_workers and not self._facts.setup.forks:

@@ -136,4 +136,7 @@ def diagnose(context: Context) -> Diagnosis:
     context.stage("Testing the likely causes")
     timeout_s = worker_timeout_s(context, facts.setup, facts.data)
     timeout_s += _EXPERIMENT_BATCHES * facts.split.total_s
-    return experiments.diagnose(facts, lambda probe: context.runner.run(probe, timeout_s))
+    found = experiments.diagnose(facts, lambda probe: context.runner.run(probe, timeout_s))
+    for note in context.runner.side_effects():
+        context.note(note, True)
+    return found

@@ -11,13 +11,14 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.samplers import BaseSampler, PartialFixedSampler, RandomSampler, TPESampler
-from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
+from optuna.storages.journal import JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 from pydantic import TypeAdapter
 
 from autotune.errors import ConfigError
 from autotune.records import Facts, Trial
 from autotune.settings import Settings
+from autotune.tuner.journal import Journal
 
 _NAME = "autotune"
 _TRIAL, _FACTS = TypeAdapter(Trial), TypeAdapter(Facts)
@@ -33,11 +34,6 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         optuna.logging.set_verbosity(level)
-
-
-def _storage(path: Path) -> JournalStorage:
-    Path(f"{path}.lock").unlink(missing_ok=True)  # left by a killed search, it would block for 30 s
-    return JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path))))
 
 
 def _state(value: float | None) -> TrialState:
@@ -61,16 +57,14 @@ class Saved:
         """None if no search was saved there."""
         if not path.exists():
             return None
-        with path.open("rb+") as file:  # half a line would corrupt the next one
-            file.truncate(file.read().rfind(b"\n") + 1)
         advice = "Run without --resume to start again."
         try:
             with _quietly():
-                storage = _storage(path)
+                storage = JournalStorage(Journal.read(path))
                 if not storage.get_all_studies():
                     return None
                 study = optuna.load_study(study_name=_NAME, storage=storage)
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, OSError):
             raise ConfigError(f"{path}: is damaged, or is not a saved search. {advice}") from None
         if not (header := study.user_attrs.get("search")):
             return None
@@ -154,23 +148,19 @@ class Study:
         frozen.datetime_complete = was.datetime_complete or frozen.datetime_complete
         return frozen
 
-    def _create(self, trials: list[FrozenTrial], path: Path | None) -> optuna.Study:
+    def _create(self, trials: list[FrozenTrial], journal: Journal | None) -> optuna.Study:
         with _quietly():
-            storage = _storage(path) if path else None
+            storage = JournalStorage(journal) if journal else None
             study = optuna.create_study(storage=storage, study_name=_NAME, direction="maximize")
         study.set_user_attr("search", self._header)
         study.add_trials(trials)
         return study
 
     def _rebuild(self, trials: list[FrozenTrial]) -> None:
+        self.journal = Journal()
+        self._study = self._create(trials, self.journal if self._path else None)
         if self._path:
-            scratch = Path(f"{self._path}.new")
-            scratch.unlink(missing_ok=True)
-            self._create(trials, scratch)
-            scratch.replace(self._path)
-            self._study = optuna.load_study(study_name=_NAME, storage=_storage(self._path))
-        else:
-            self._study = self._create(trials, None)
+            self.journal.save_to(self._path)
         # A finite sampler calls this at its end, which Optuna allows only inside `optimize`.
         vars(self._study)["stop"] = lambda: setattr(self, "exhausted", True)
 

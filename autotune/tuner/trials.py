@@ -78,6 +78,8 @@ class Trials:
         finally:
             trial, value = self.standing(settings) if settings in self.history else (None, None)
             self.study.tell(asked, trial, value)
+        if self.study.journal.problem:
+            self.context.note(self.study.journal.problem, True)
         self.context.emit(Event("trial", self.space.label(settings), trial))
 
     def restore(self, trial: Trial) -> None:
@@ -203,7 +205,10 @@ class Trials:
         if trial.cause is Cause.STATEFUL_DATASET:  # seen in more rows than the inspection read
             for count in set(space.choices["num_workers"]) - {space.baseline.num_workers}:
                 space.ban("num_workers", count)
-        if name := space.sole_change(trial.settings, best):
+        name = space.sole_change(trial.settings, best)
+        if trial.cause in (Cause.UNRECORDABLE, Cause.FAILED_CAPTURE) and trial.settings.cuda_graph:
+            name = name or "cuda_graph"
+        if name:
             value = getattr(trial.settings, name)
             space.ban(name, value)
             if name != "compile" or trial.status != "timeout":  # which that stage explains

@@ -44,6 +44,7 @@ def verify(context: Context, tuned: Tuned) -> Verification:
         context.stage("Timing them beside the baseline")
         rounds_s = _ROUNDS * trials.costs.measure_s(settings, facts.baseline)
         confirmation = confirm(trials, [settings], context.budget.elapsed_s + rounds_s)
+    notes += context.runner.side_effects()
     if not trials.history.works(settings):
         problems.append(f"The tuned settings fail: {trials.history[settings].trial.reason}.")
         return Verification(problems, promised, None, notes)

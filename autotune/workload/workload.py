@@ -7,7 +7,6 @@ import math
 import os
 import random
 import sys
-import threading
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -19,9 +18,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from autotune.errors import ConfigError
-from autotune.runtime import distributed, process
-from autotune.runtime.data import fingerprint, workers
+from autotune.errors import ConfigError, WorkloadError
+from autotune.runtime import distributed, process, tree
+from autotune.runtime.data import workers
+from autotune.runtime.data.fingerprint import Fingerprint
 from autotune.runtime.data.loader import Loader, make_loader
 from autotune.runtime.step.backward import Step, choose_step
 from autotune.settings import Settings
@@ -37,31 +37,9 @@ def seed(number: int) -> None:
     torch.manual_seed(number)
 
 
-def _expose_fresh_generators() -> None:
-    """An unseeded `default_rng()` or `Random()` moves no global generator. Here it moves one."""
-    entropy, reseed = vars(random)["_urandom"], random.Random.seed
-
-    def draw() -> None:
-        # Other threads make generators of their own as they pass batches between processes.
-        if threading.current_thread() is threading.main_thread():
-            random.random()
-
-    def urandom(size: int) -> bytes:
-        draw()
-        return entropy(size)
-
-    def seeding(self: random.Random, a: Any = None, version: int = 2) -> None:
-        if a is None:
-            draw()
-        reseed(self, a, version)
-
-    vars(random)["_urandom"] = urandom
-    random.Random.seed = seeding  # type: ignore[method-assign]
-
-
 class Workload:
     def __init__(self, path: Path) -> None:
-        self._path, self.payload = path, payload.unpack(path)
+        self.payload = payload.unpack(path)
         os.chdir(self.payload.job.folder)
         sys.path.insert(0, str(self.payload.job.folder))
         # All the imports now, so that what a file sets as it loads holds for every trial.
@@ -73,10 +51,9 @@ class Workload:
         self.dataset = self.loading.dataset
         self.stream = isinstance(self.dataset, IterableDataset)
         self.loader_options = self._loader_options()
-        self._held_at_first = self._held()
+        self._unread = Fingerprint((self.dataset, self.loader_options["collate_fn"]))
         self.kept: dict[Any, Any] = {}  # what probes keep for one another, and can build again
         self._caches: dict[Any, Any] = {}
-        _expose_fresh_generators()
         # The first optimizer of a process imports much, which no trial should pay for.
         torch.optim.Adam([torch.zeros(1, requires_grad=True)])
 
@@ -112,12 +89,16 @@ class Workload:
         self, settings: Settings, dataset: Any = None, **changes: Any
     ) -> DataLoader[Any]:
         options = self.options(settings.batch_size) | changes
+        if options.get("num_workers"):
+            self.close_what_we_opened()
         if options.get("batch_sampler") is None:
             options.setdefault("batch_size", settings.batch_size)
         return DataLoader(self.dataset if dataset is None else dataset, **options)
 
     def loader(self, settings: Settings, dataset: Any, **changes: Any) -> Loader:
         """As the script would make it, but with a cache that outlives it."""
+        if settings.num_workers:
+            self.close_what_we_opened()
         loader = make_loader(dataset, settings, **self.options(settings.batch_size) | changes)
         if loader.cache:
             rows = (dataset is self.dataset, len(dataset), type(dataset))
@@ -127,22 +108,12 @@ class Workload:
             loader.cache = self._caches.setdefault(key, loader.cache)
         return loader
 
-    def _held(self) -> int:
-        state = fingerprint.Fingerprint(self.dataset)
-        return len(state.handles) + len(state.generators)
-
-    @cached_property
-    def unread(self) -> Any:
-        """The dataset as the script's workers would get it: with nothing opened by a first read."""
-        if self._held() == self._held_at_first:
-            return self.dataset
-        named = isinstance(self.payload.job.config.dataset.factory, str)
-        if references.is_live(self.config.dataset.factory) and not named:
-            return Loading.of(payload.read(self._path).job.config.dataset.factory).dataset
-        return self.load("dataset").dataset
-
-    def dataset_for(self, settings: Settings) -> Any:
-        return self.unread if settings.num_workers and settings.cache == "none" else self.dataset
+    def close_what_we_opened(self) -> None:
+        """The script's workers would get the dataset with nothing opened by a first read."""
+        if undo := self._unread.opened():
+            while undo:
+                undo.pop()()
+            gc.collect()
 
     @cached_property
     def epoch_samples(self) -> int | None:
@@ -170,12 +141,16 @@ class Workload:
             seed(0)
             batches = list(islice(self.plain_loader(settings), count))
             if not batches:
-                raise ValueError(f"the loader yields no batch of {settings.batch_size} samples")
+                raise WorkloadError(f"the loader yields no batch of {settings.batch_size} samples")
             self.kept[key] = list(islice(batches * count, count))
         batches = self.kept[key]
         return batches
 
+    def on_device(self, batch: Any, settings: Settings) -> Any:
+        return tree.to_device(batch, process.device_of(settings), keep=settings.keep_on_host)
+
     def new_model(self) -> nn.Module:
+        process.release_device_memory()  # an earlier model may be garbage by now
         model = references.call("model", self.config.model)
         if not isinstance(model, nn.Module):
             raise ConfigError(f"model: gives a {type(model).__name__}. Return an nn.Module.")
@@ -245,15 +220,18 @@ class Workload:
         self._caches = {key: cache for key, cache in self._caches.items() if cache.complete}
         gc.collect()
 
-    def release_gpu_memory(self, settings: Settings) -> None:
-        """So that the peak is this trial's own."""
+    def reset_gpu_peak(self, settings: Settings) -> None:
+        if settings.on_cuda:
+            process.release_device_memory()
+            torch.cuda.reset_peak_memory_stats(process.device_of(settings))
+
+    def gpu_peak_bytes(self, settings: Settings) -> int:
+        """Less another trial's cache, which stays so that it need not be filled again."""
         if not settings.on_cuda:
-            return
-        if settings.cache != "device":
-            self._caches = {key: cache for key, cache in self._caches.items() if not key[1]}
-        gc.collect()
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(process.device_of(settings))
+            return 0
+        idle = [] if settings.cache == "device" else self._caches.values()
+        peak = torch.cuda.max_memory_reserved(process.device_of(settings))
+        return max(0, peak - sum(cache.device_bytes for cache in idle))
 
 
 def first_rate(optimizer: Optimizer) -> float:

@@ -50,10 +50,18 @@ class Tape(TorchDispatchMode):
 
 
 class GraphDouble:
-    warming_up = staticmethod(nullcontext)
+    warming_up = refusing_waits = staticmethod(nullcontext)
 
     def __init__(self, like):
         self.tape = Tape()
+        self.stream = like.stream if like else []
+        self.stream.append(self)
+        self.has_workspace = True
+
+    def release(self):
+        """As on a GPU, this frees a workspace that every graph of the stream uses."""
+        for graph in self.stream:
+            graph.has_workspace = False
 
     @contextmanager
     def capturing(self):
@@ -66,6 +74,7 @@ class GraphDouble:
 
     @torch.no_grad()
     def replay(self):
+        assert self.has_workspace, "an illegal memory access was encountered"
         for op, args, kwargs, outputs in self.tape.calls:
             for old, new in zip(outputs, tensors(op(*args, **kwargs))):
                 old.copy_(new)

@@ -1,6 +1,5 @@
 """Small jobs, and a trial process's insides without the process."""
 
-import random
 import sys
 import time
 
@@ -46,7 +45,5 @@ def workload(folder, monkeypatch, **keys):
     """What building one changes in this process is undone after the test."""
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(random, "_urandom", random._urandom)
-    monkeypatch.setattr(random.Random, "seed", random.Random.seed)
     payload.pack(job(**keys), folder / "job")
     return loops.build(folder / "job")

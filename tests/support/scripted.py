@@ -126,6 +126,9 @@ class Scripted:
     def other_work(self, gpu_uuid: str | None) -> list[str]:
         return []
 
+    def side_effects(self) -> list[str]:
+        return []
+
     def true_speed(self, settings: Settings) -> float:
         return (self.speed or self.job.speed)(settings)
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
 from autotune.machine import resources
-from autotune.runtime.data import fingerprint, stores
+from autotune.runtime.data import generators, reads, stores
+from autotune.runtime.data.order import Order
 
 _RECHECKED_ROWS = 2
 Move = Callable[[Any], Any]
@@ -26,10 +27,6 @@ class Unfit(Exception):
         self.read = read
 
 
-class Cleared(Exception):
-    """The cache was emptied in the middle of an epoch."""
-
-
 class Encoder:
     """The collate function of the workers that fill a cache. It reports on their reading too."""
 
@@ -40,15 +37,17 @@ class Encoder:
         if self._init:
             self._init(worker)
         info: Any = get_worker_info()
-        self._monitor = fingerprint.ReadMonitor(info.dataset)
+        self._monitor = reads.ReadMonitor(info.dataset)
 
     def __call__(self, samples: list[Any]) -> tuple[Any, str]:
         return _encoded(self._encode, samples, self._monitor)
 
 
-def _encoded(encode: Callable[..., Any], samples: Any, seen: fingerprint.ReadMonitor) -> Any:
+def _encoded(encode: Callable[..., Any], samples: Any, seen: reads.ReadMonitor) -> Any:
     if not isinstance(samples, list):
         return None, "its `__getitems__` returns whole batches, not a list of samples"
+    if reads.need_gradient(samples[:1]):
+        return None, reads.NEEDS_GRADIENT
     try:
         return encode(samples), seen.problem()
     except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
@@ -59,15 +58,16 @@ class Cache:
     """Methods raise `Unfit` before they serve anything that a DataLoader would not have."""
 
     def __init__(self, dataset: Any, collate: Any, device: torch.device | None) -> None:
-        self.dataset, self._collate, self._device = dataset, collate, device
+        self.dataset, self._device = dataset, device
         self._picker = random.Random(0)
-        self.clear()
+        self.clear(collate)
 
-    def clear(self, packed: bool = False) -> None:
-        rows = len(self.dataset)
+    def clear(self, collate: Any, packed: bool = False) -> None:
+        rows = self.rows = len(self.dataset)
+        self._collate = collate
         self._filled = np.zeros(rows, bool)
         self._sized = False
-        self.borrowed, self.rechecks = False, 0
+        self.borrowed = self.has_just_read = False
         self.miss_share = 1.0  # in the last epoch
         self.store: stores.Columns | stores.Packed
         if packed or self._collate is not default_collate:
@@ -84,44 +84,44 @@ class Cache:
                 self._filled[:] = self._sized = True
         return bool(self._filled.all())
 
+    @property
+    def device_bytes(self) -> int:
+        return self.store.nbytes if self._device and isinstance(self.store, stores.Columns) else 0
+
     def has(self, order: Tensor) -> bool:
         return bool(self._filled.all() or self._filled[order.numpy()].all())
 
-    def recheck(self) -> bool:
+    def recheck(self, after_read: Callable[[], None]) -> bool:
         """Read a few cached rows again, for what no fingerprint shows. Are they the same?"""
         if len(self._filled) != len(self.dataset):
-            self.clear()
+            self.clear(self._collate)
         if self.borrowed or not self._sized:
             return True
         full = self._filled.all()
         known: Any = range(len(self._filled)) if full else np.flatnonzero(self._filled)
         rows = [int(row) for row in self._picker.choices(known, k=min(_RECHECKED_ROWS, len(known)))]
-        before, self.rechecks = fingerprint.global_generators(), self.rechecks + 1
+        before = generators.global_states()
         try:
-            same = all(
-                self.store.holds([row], fingerprint.read(self.dataset, [row])) for row in rows
-            )
+            same = all(self.store.holds([row], reads.read(self.dataset, [row])) for row in rows)
         except Exception as error:  # it may need what only a worker sets up
             raise Unfit(f"reading a row again in this process raised {error!r:.100}") from None
-        if problem := fingerprint.moved_generator(before):
+        after_read()
+        if problem := generators.moved(before):
             raise Unfit(problem)
         return same
 
     def fill(
         self,
-        batches: Iterator[list[Any]],
-        waiting: deque[list[Any]],
+        order: Order,
         workers: Callable[[Iterable[list[int]], Callable[..., Any]], Iterable[Any]] | None,
-        move: Move,
     ) -> Iterator[Any]:
-        """Serve an epoch, reading only the missing rows. `waiting` has the batches not served."""
+        """Serve an epoch, reading only the missing rows."""
         asked: deque[list[int]] = deque()
         served = missed = 0
-        store = self.store
+        store, waiting = self.store, order.taken
 
         def wanted() -> Iterator[list[int]]:
-            for rows in batches:
-                waiting.append(rows)
+            for rows in order:
                 missing = [row for row in dict.fromkeys(self._ints(rows)) if not self._filled[row]]
                 asked.append(missing or ([int(rows[0])] if workers else []))
                 yield asked[-1]
@@ -130,29 +130,28 @@ class Cache:
             rows = asked.popleft()
             if problem and encoded is not None and len(rows) == len(waiting[0]):
                 # Reading these rows again would visit them twice, or skip their random draws.
-                raise Unfit(problem, (len(waiting.popleft()), store.decode(encoded)))
+                raise Unfit(problem, (len(rows), store.decode(encoded)))
             if problem:
                 raise Unfit(problem)
             if rows:
                 self._put(rows, encoded)
-            order = torch.tensor(self._ints(waiting[0]))
-            served, missed = served + len(order), missed + len(rows)
-            (batch,) = store.batches(order, len(order), move)
-            waiting.popleft()
-            yield len(order), batch
-            if store is not self.store:
-                raise Cleared
+            index = torch.tensor(self._ints(waiting[0]), device="cpu")
+            served, missed = served + len(index), missed + len(rows)
+            (batch,) = store.batches(index, len(index), _as_it_is)
+            self.has_just_read = bool(rows)
+            order.served()
+            yield len(index), batch
         self.miss_share = missed / max(served, 1)
 
     def _read_here(self, wanted: Iterable[list[int]], encode: Any) -> Iterator[Any]:
-        seen, dirty = fingerprint.ReadMonitor(self.dataset), False
+        seen, dirty = reads.ReadMonitor(self.dataset), False
         for rows in wanted:
             if not rows:
                 yield None, ""
                 continue
             seen.begin()
             dirty = True
-            yield _encoded(encode, fingerprint.read(self.dataset, rows), seen)
+            yield _encoded(encode, reads.read(self.dataset, rows), seen)
         seen.begin()
         if dirty and (problem := seen.problem(thorough=True)):
             raise Unfit(problem)
@@ -185,5 +184,13 @@ class Cache:
         except torch.OutOfMemoryError:
             raise Unfit("it does not fit on the device") from None
 
-    def batches(self, order: Tensor, size: int, move: Move) -> Iterator[Any]:
-        return self.store.batches(order, size, move) if len(order) else iter(())
+    def batches(self, order: Tensor, size: int, move: Move, keep: Any) -> Iterator[Any]:
+        if not len(order):
+            return iter(())
+        if keep:  # only a whole batch shows which field is which
+            return map(move, self.store.batches(order, size, _as_it_is))
+        return self.store.batches(order, size, move)
+
+
+def _as_it_is(value: Any) -> Any:
+    return value

@@ -1,148 +1,435 @@
-"""Notices when a dataset changes, and when reading it is not a plain look-up."""
+"""A digest of what a dataset holds and of what its code can read, to notice when either changes.
 
-import contextlib
+It is steady under whatever reading does not change, and its cost is bounded: of a long list or a
+large array, it reads a sample. An `exact` one reads everything, and is the same in every process.
+"""
+
+import argparse
+import collections
+import enum
+import functools
 import hashlib
 import io
+import logging
 import mmap
-import pickle
-import random
+import os
 import socket
-import time
+import sys
+import threading
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import suppress
+from importlib import import_module
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
-from autotune.errors import Cause, Reason
-from autotune.runtime import private
+from autotune.runtime import private, source
+from autotune.runtime.data import contents, generators
+from autotune.runtime.snapshot import Snapshot
 
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-STATEFUL = Reason("reading it changes its own state", Cause.STATEFUL_DATASET)
-_CHECKED_ELEMENTS = 4096
-_HANDLES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper, socket.socket)
-_HANDLE_NAMES = ("Connection", "Cursor", "Environment", "FileID", "DatasetID", "OSFile")
-
-
-def generator_state(generator: Any) -> bytes:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, random.SystemRandom):
-        return b""
-    if isinstance(generator, np.random.Generator):
-        return pickle.dumps(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState) or generator is np.random:
-        _, words, *rest = generator.get_state()
-        return np.asarray(words).tobytes() + repr(rest).encode()
-    return str(hash(generator.getstate())).encode()
-
-
-def global_generators() -> dict[str, bytes]:
-    generators = {"random": random, "numpy.random": np.random, "torch": torch.default_generator}
-    return {name: generator_state(generator) for name, generator in generators.items()}
-
-
-def moved_generator(before: dict[str, bytes]) -> str:
-    """Why the dataset is random, if a global generator has moved since `before`."""
-    moved = [name for name, state in global_generators().items() if state != before[name]]
-    return f"reading it draws random numbers from `{moved[0]}`" if moved else ""
+_MOST_OBJECTS, _MOST_DEPTH = 20_000, 40  # about 30 ms, and far from Python's own limit
+_SMALL, _MOST_VIEWED, _MOST_VERSIONS = 32, 512, 32  # what `holds` can look at for every batch
+_ATOMS = (
+    int,
+    float,
+    complex,
+    bytes,
+    range,
+    type(None),
+    enum.Enum,
+    np.generic,
+    np.dtype,
+    torch.dtype,
+)
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
+_HANDLE_NAMES = {"Connection", "Cursor", "Environment", "Transaction", "OSFile", "ParquetReader"}
+_INERT = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
+_REFLECTION = {"vars", "__dict__", "getattr"}  # with which code reads what it does not name
+_MODULE_BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training", *private.MODULE_MEMBERS}
+# Attributes in which a library keeps what it last computed.
+_SCRATCH = {
+    "albumentations": {"params"},
+    "torch_geometric": {"_data_list"},
+    "monai": {"_do_transform"},
+}
+_ABSENT = object()
 
 
-def _node(*_: Any) -> None:
-    """Stands for any object in a fingerprint, which is never unpickled."""
+def _library(kind: Any) -> str:
+    return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
-class Fingerprint(pickle.Pickler):
-    """A digest of all that an object holds, and the generators and open handles among it."""
+def _is_users(item: Any) -> bool:
+    """Of a function, a class or a module."""
+    name = item.__name__ if isinstance(item, types.ModuleType) else item.__module__
+    module = item if isinstance(item, types.ModuleType) else sys.modules.get(name)
+    file = getattr(getattr(item, "__code__", None), "co_filename", None)
+    file = file or getattr(module, "__dict__", {}).get("__file__")
+    if module is None and not file:
+        return True
+    return name == "__main__" or bool(file and source.is_users(file))
 
-    def __init__(self, root: Any, generators: bool = True) -> None:
-        digest = hashlib.blake2b(digest_size=16)
-        super().__init__(types.SimpleNamespace(write=digest.update), protocol=4)
+
+class _Names:
+    """A live view of some of a namespace."""
+
+    def __init__(self, namespace: Any, names: list[str]) -> None:
+        self._get, self._names = namespace.get, names
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._get, self._names)
+
+
+class Fingerprint:
+    """`digest` is of the objects. `ambient` has one for each global and class attribute."""
+
+    def __init__(
+        self,
+        root: Any,
+        *,
+        with_generators: bool = True,
+        exact: bool = False,
+        ignored: Container[Any] = (),
+        owner: Any = None,
+    ) -> None:
+        """Of `owner`, as of a config object, only the attributes that some code names are read."""
         self.generators: list[Any] = []
         self.handles: list[str] = []
-        self.code: list[Any] = []  # classes and functions
-        self._with_generators = generators
-        self.dump(root)
-        self.clear_memo()
-        self.digest = digest.hexdigest()
+        self.opaque: list[str] = []  # what an exact digest cannot see into
+        self.texts: set[str] = set()  # in an exact one: every string, since any may name a file
+        self.libraries: set[str] = set()
+        self.ambient: dict[tuple[str, str], bytes] = {}
+        self.records = 0  # the length of the longest container of Python objects
+        self._with_generators, self._exact, self._ignored = with_generators, exact, ignored
+        self._owner, self._seen = owner, dict[int, tuple[int, Any]]()
+        self._mentioned: set[str] = set()
+        self._by_name: list[tuple[str, Any]] = []
+        self._waiting: list[tuple[tuple[str, str], Any]] = []
+        self._views: list[Iterable[Any]] = []
+        self._viewed = 0
+        self._tensors: list[torch.Tensor] = []
+        self._namespaces: list[tuple[Any, dict[Any, Any]]] = []
+        self.digest = self._digest_of(root)
+        self._read_ambient()
+        self._seen.clear()
+        self._snapshot = Snapshot(self._views)
+        self._versions = list(map(private.version, self._tensors))
 
-    def reducer_override(self, item: Any) -> Any:
-        if isinstance(item, PurePath):  # a dataset may hold millions
-            return _node, (str(item),)
-        # As the state, not an argument, so that a cycle through this object ends.
-        return NotImplemented if item is _node else (_node, (), [self._contents(item)])
+    @property
+    def total(self) -> bytes:
+        return hashlib.sha256(repr((self.digest, sorted(self.ambient.items()))).encode()).digest()
 
-    def _contents(self, item: Any) -> Any:
-        if isinstance(item, GENERATORS):
+    def holds(self) -> bool:
+        """In microseconds: has no attribute been set, and no tensor been changed in place?"""
+        return (
+            self._snapshot.holds() and list(map(private.version, self._tensors)) == self._versions
+        )
+
+    def opened(self) -> list[Callable[[], None]]:
+        """How to take out each handle or generator that has been put into the objects since."""
+        undo: list[Callable[[], None]] = []
+        for holder, saved in self._namespaces:
+            for name, now in (holder if isinstance(holder, dict) else vars(holder)).items():
+                if now is not saved.get(name, _ABSENT) and not isinstance(now, types.ModuleType):
+                    held = Fingerprint(now, ignored=_Everything())
+                    if held.handles or held.generators:
+                        undo.append(
+                            functools.partial(_undo, holder, name, saved.get(name, _ABSENT), now)
+                        )
+        return undo
+
+    def _digest_of(self, item: Any) -> bytes:
+        self._hash = hashlib.sha256()
+        self._visit(item, 0)
+        return self._hash.digest()
+
+    def _read_ambient(self) -> None:
+        while True:
+            everything = not _REFLECTION.isdisjoint(self._mentioned)
+            for label, namespace in self._by_name:
+                names = [
+                    n
+                    for n in namespace
+                    if n in self._mentioned or (everything and label[0] == "." and n[:2] != "__")
+                ]
+                self._defer(label, namespace, names)
+            if not self._waiting:
+                return
+            while self._waiting:
+                key, item = self._waiting.pop()
+                self.ambient[key] = self._digest_of(item)
+
+    def _defer(self, label: str, namespace: Any, names: Iterable[str]) -> None:
+        new = [
+            n
+            for n in sorted(names)
+            if (label, n) not in self.ambient and (label, n) not in self._ignored
+        ]
+        self.ambient.update({(label, name): b"" for name in new})
+        self._waiting += [((label, name), namespace.get(name)) for name in new]
+        if new:
+            self._view(_Names(namespace, new), len(new))
+
+    def _view(self, view: Iterable[Any], size: int) -> None:
+        if self._viewed + size <= _MOST_VIEWED:
+            self._viewed += size
+            self._views.append(view)
+
+    def _write(self, *parts: Any) -> None:
+        self._hash.update(repr(parts).encode(errors="backslashreplace"))
+
+    def _visit(self, item: Any, depth: int) -> None:
+        if isinstance(item, str | PurePath):
+            self._write(text := str(item))
+            if self._exact:
+                self.texts.add(text)
+        elif isinstance(item, bytes | memoryview):
+            self._hash.update(item if self._exact else item[: contents.WHOLE_BYTES])
+        elif isinstance(item, _ATOMS):
+            self._write(item)
+        elif id(item) in self._seen:
+            self._write(self._seen[id(item)][0] if self._exact else None)
+        elif depth > _MOST_DEPTH or (len(self._seen) > _MOST_OBJECTS and not self._exact):
+            self.opaque.append("objects that are nested too deeply")
+        else:
+            self._seen[id(item)] = len(self._seen), item  # kept alive, so that no id is reused
+            self._write(type(item).__qualname__)
+            for part in self._parts(item):
+                self._visit(part, depth + 1)
+            self._write()
+
+    def _parts(self, item: Any) -> Iterable[Any]:
+        if isinstance(item, generators.KINDS):
             self.generators.append(item)
-            return generator_state(item) if self._with_generators else None
+            return [generators.state(item)] if self._with_generators else []
         if isinstance(item, torch.Tensor):
-            # An edit through `.numpy()` or `.data` leaves the version as it is.
-            values = None
-            with contextlib.suppress(TypeError, RuntimeError):
-                values = _strided(item.detach().numpy())
-            return id(item), private.version(item), values
+            return self._tensor(item)
+        if isinstance(item, np.memmap) and item.filename:
+            values = None if self._exact or item.mode == "r" else contents.of_array(item, False)
+            place = item.offset + item.ctypes.data - np.frombuffer(item._mmap, np.uint8).ctypes.data  # type: ignore[attr-defined]
+            if item.mode == "c":
+                values = contents.of_array(item, self._exact)
+            return (
+                item.shape,
+                item.strides,
+                item.dtype,
+                place,
+                contents.stamp(item.filename),
+                values,
+            )
         if isinstance(item, np.ndarray):
-            return item.shape, _strided(item)
+            return item.shape, item.dtype, contents.of_array(item, self._exact)
+        if isinstance(item, list | tuple | set | frozenset | dict | collections.deque):
+            plain = type(item).__module__ in ("builtins", "collections")
+            return *self._container(item), *(() if plain else self._object(item))
+        if isinstance(item, type | types.FunctionType | types.ModuleType | types.CodeType):
+            return self._code(item)
+        if isinstance(item, types.MethodType | staticmethod | classmethod):
+            return item.__func__, getattr(item, "__self__", None)
+        if isinstance(item, property):
+            return [item.fget]
+        if isinstance(item, functools.partial):
+            return item.func, item.args, item.keywords
+        if isinstance(item, _INERT) or item is os.environ:
+            return []
+        return self._from_library(item) or self._object(item)
+
+    def _tensor(self, tensor: torch.Tensor) -> Iterable[Any]:
+        if torch.nn.parameter.is_lazy(tensor):
+            return []
+        if len(self._tensors) < _MOST_VERSIONS:
+            self._tensors.append(tensor)
+        version = None if self._exact else (id(tensor), private.version(tensor))
+        values = contents.of_tensor(tensor, self._exact)
+        return str(tensor.shape), tensor.dtype, str(version), values, vars(tensor) or None
+
+    def _container(self, item: Any) -> Iterable[Any]:
+        self.records = max(self.records, len(item))
+        if len(item) <= _SMALL and not isinstance(item, tuple | frozenset):
+            self._view(item.values() if isinstance(item, dict) else item, len(item) + 1)
+            if isinstance(item, dict):
+                self._namespaces.append((item, dict(item)))
+        if isinstance(item, set | frozenset) and self._exact:
+            item = sorted(item, key=repr)
+        groups = (item.keys(), item.values()) if isinstance(item, dict) else (item,)
+        yield len(item)
+        for group in groups:
+            found = contents.of_items(group, self._exact) if len(group) > _SMALL else group
+            yield from [found] if isinstance(found, bytes) else found
+
+    def _from_library(self, item: Any) -> Any:
         kind = type(item)
-        if isinstance(item, type | types.FunctionType | types.ModuleType | mmap.mmap):
-            if isinstance(item, type | types.FunctionType):
-                self.code.append(item)
-            return id(item)
-        if kind.__module__.startswith("pyarrow") and kind.__name__ not in _HANDLE_NAMES:
-            return id(item)  # immutable, and costly to pickle
+        library, name = _library(kind), kind.__name__
+        if (
+            library in ("pandas", "polars")
+            and hasattr(item, "to_numpy")
+            and hasattr(item, "__len__")
+        ):
+            return [contents.of_table(item, self._exact)]
+        if library == "datasets" and hasattr(item, "cache_files"):
+            files = [contents.stamp(file["filename"]) for file in item.cache_files]
+            return item._fingerprint, item.format, files
+        if library == "h5py" and hasattr(item, "file"):
+            if not item:  # closed
+                return [None]
+            self.handles.append(f"h5py.{name}")
+            return item.name, contents.stamp(item.file.filename)
+        if library == "pyarrow" and name not in _HANDLE_NAMES and not self._exact:
+            return [id(item)]  # immutable
+        if isinstance(item, (*_FILES, socket.socket)) or name in _HANDLE_NAMES:
+            return self._handle(item)
+        if isinstance(item, mmap.mmap):
+            self.opaque.append("a memory map")
+            return [id(item)]
+        return None
+
+    def _handle(self, item: Any) -> Any:
+        name = f"{type(item).__module__.lstrip('_')}.{type(item).__name__}"
+        if isinstance(item, io.IOBase) and (item.closed or not item.readable()):
+            return [name]
+        self.handles.append(name)
+        if isinstance(item, io.IOBase) and isinstance(path := getattr(item, "name", None), str):
+            return path, contents.stamp(path)
+        if _library(type(item)) in ("lmdb", "builtins") and hasattr(item, "path"):
+            with suppress(Exception):  # it may be closed
+                path = item.path()
+                return path, contents.stamp(path), contents.stamp(os.path.join(path, "data.mdb"))
+        self.opaque.append(f"an open {name}")
+        return [id(item)]
+
+    def _object(self, item: Any) -> Iterable[Any]:
+        kind, held = type(item), getattr(item, "__dict__", None)
+        if item is self._owner or isinstance(item, argparse.Namespace | types.SimpleNamespace):
+            label = f".{len(self._by_name)}"
+            classes = [vars(base) for base in kind.__mro__ if _is_users(base)]
+            if item is self._owner or self._exact:
+                self._by_name += [
+                    (f"{label}.{n}", each) for n, each in enumerate((held or {}, *classes))
+                ]
+                return []
+        skipped = _MODULE_BOOKKEEPING if isinstance(item, torch.nn.Module) else set()
+        skipped = skipped.union(*(_SCRATCH.get(_library(base), ()) for base in kind.__mro__))
+        slots = [
+            n
+            for base in kind.__mro__
+            for n, v in vars(base).items()
+            if isinstance(v, types.MemberDescriptorType)
+        ]
+        state = {name: getattr(item, name, None) for name in slots if name[:2] != "__"}
+        if isinstance(held, dict):
+            state |= {name: value for name, value in held.items() if name not in skipped}
+            self._view(_Names(held, [*state]) if skipped else held.values(), len(state) + 1)
+            self._namespaces.append((held, dict(held)))
+        elif not state and not isinstance(item, tuple):
+            return kind, self._reduced(item)
+        return kind, *state, *state.values()
+
+    def _reduced(self, item: Any) -> Any:
+        """An object that is written in C shows its state only by pickling."""
+        if isinstance(item, types.BuiltinFunctionType):
+            self._note_library(_library(item))
+            return item.__qualname__, None if isinstance(
+                item.__self__, types.ModuleType
+            ) else item.__self__
         try:
             parts = item.__reduce_ex__(4)
         except Exception:
-            handle = isinstance(item, _HANDLES) or kind.__name__ in _HANDLE_NAMES
-            if handle and _is_read(item):
-                self.handles.append(f"{kind.__module__.lstrip('_')}.{kind.__name__}")
-            return id(item), getattr(item, "__dict__", None)
-        if isinstance(parts, str):
-            return parts
-        # A dataset's `__getstate__` may leave out just what matters here.
-        held = getattr(item, "__dict__", None) if isinstance(item, Dataset) else None
-        return parts[1:3], [list(part or ()) for part in parts[3:5]], held
+            self.opaque.append(f"a {type(item).__name__}")
+            return None
+        return parts if isinstance(parts, str) else parts[1:3]
+
+    def _note_library(self, name: str) -> Any:
+        self.libraries.add(name)
+        return str(getattr(sys.modules.get(name), "__dict__", {}).get("__version__"))
+
+    def _code(self, item: Any) -> Iterable[Any]:
+        if isinstance(item, types.CodeType):
+            return (item.co_code, item.co_names, item.co_consts) if self._exact else ()
+        if isinstance(item, types.ModuleType):
+            if not _is_users(item):
+                return item.__name__, self._note_library(item.__name__.partition(".")[0])
+            self._by_name.append((item.__name__, vars(item)))
+            return [item.__name__]
+        if isinstance(item, type):
+            return self._class(item)
+        cells = [cell for cell in item.__closure__ or () if cell != types.CellType()]
+        label = f"{item.__qualname__}@{len(self.ambient)}" if self._exact else f"cells {id(item)}"
+        self._defer(label, _Cells(cells), map(str, range(len(cells))))
+        if not _is_users(item):
+            return item.__qualname__, self._note_library(_library(item))
+        names = source.names_in(item.__code__)
+        self._mentioned |= names.mentioned
+        self._defer(item.__module__, item.__globals__, names.globals & item.__globals__.keys())
+        self._namespaces.append((item.__globals__, dict(item.__globals__)))
+        if not self._exact:
+            return id(item.__code__), item.__defaults__
+        variables = [os.environ[name] for name in sorted(names.mentioned & os.environ.keys())]
+        return (
+            item.__code__,
+            item.__defaults__,
+            item.__kwdefaults__,
+            variables,
+            *_imported(names.imports),
+        )
+
+    def _class(self, kind: type) -> Iterable[Any]:
+        for base in kind.__mro__:
+            yield base.__qualname__
+            if not _is_users(base):
+                yield self._note_library(_library(base))
+                continue
+            members, label = vars(base), f"{base.__module__}.{base.__qualname__}"
+            self._namespaces.append((base, dict(members)))
+            if not any(callable(member) for member in members.values()):
+                self._by_name.append((f".{label}", members))  # a class of settings
+                continue
+            # What the constructor did is in the objects.
+            names = [
+                n for n, v in members.items() if n[:2] != "__" or (callable(v) and n != "__init__")
+            ]
+            self._defer(label, members, [name for name in names if name != "_abc_impl"])
+            self._view(_Length(members), 1)
 
 
-def _is_read(handle: Any) -> bool:
-    return not isinstance(handle, io.IOBase) or (not handle.closed and handle.readable())
+class _Cells:
+    def __init__(self, cells: list[types.CellType]) -> None:
+        self._cells = cells
+
+    def get(self, index: str) -> Any:
+        cell = self._cells[int(index)]
+        return None if cell == types.CellType() else cell.cell_contents
 
 
-def _strided(array: np.ndarray) -> Any:
-    picked = array.flat[:: (array.size // _CHECKED_ELEMENTS) | 1]
-    return picked.tolist() if array.dtype.hasobject else picked.tobytes()
+class _Length:
+    """Python keeps one object for each small number, so a snapshot can compare lengths too."""
+
+    def __init__(self, sized: Any) -> None:
+        self._sized = sized
+
+    def __iter__(self) -> Iterator[int]:
+        return iter([len(self._sized) % 256])
 
 
-class ReadMonitor:
-    """Follows one process as it reads a dataset, at a small share of its time."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self._digest: str | None = None
-        self._due = 0.0
-        self.begin()
-
-    def begin(self) -> None:
-        self._generators = global_generators()
-
-    def problem(self, thorough: bool = False) -> str:
-        """What reading did since `begin`. The first read may open files or fill in attributes."""
-        problem, began = moved_generator(self._generators), time.monotonic()
-        if not problem and (thorough or began >= self._due):
-            before, self._digest = self._digest, Fingerprint(self._dataset).digest
-            if before not in (None, self._digest):
-                problem = STATEFUL
-            if before is not None:
-                self._due = began + 20 * (time.monotonic() - began)
-        self.begin()
-        return problem
+class _Everything:
+    def __contains__(self, _: Any) -> bool:
+        return True
 
 
-def read(dataset: Any, rows: Iterable[Any]) -> list[Any]:
-    """Samples, fetched as a DataLoader would."""
-    several = getattr(dataset, "__getitems__", None)
-    return several(list(rows)) if several else [dataset[row] for row in rows]
+def _imported(names: Iterable[str]) -> Iterator[Any]:
+    """The modules that a function imports as it runs."""
+    for name in sorted(names):
+        with suppress(ImportError, ValueError):
+            yield import_module(name)
+
+
+def _undo(holder: Any, name: Any, old: Any, new: Any) -> None:
+    namespace = holder if isinstance(holder, dict) else vars(holder)
+    if namespace.get(name) is not new:
+        return
+    if isinstance(holder, dict):
+        holder.pop(name) if old is _ABSENT else holder.update({name: old})
+    else:
+        delattr(holder, name) if old is _ABSENT else setattr(holder, name, old)

@@ -117,6 +117,10 @@ class Columns:
         self._layout: Any = None
         self._subset: Tensor | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self._columns)
+
     def decode(self, batch: Any) -> Any:
         return batch
 
@@ -169,6 +173,7 @@ class Columns:
         spec, kinds = self._layout
         tensors = [column for column in self._columns if isinstance(column, Tensor)]
         batch_bytes = size * sum(column.nbytes // len(column) for column in tensors)
+        order = order % self._rows if len(order) and order.min() < 0 else order
         order = order if self._subset is None else self._subset[order]
         flat = spec == (list, *repeat(None, len(kinds)))
         if tensors and len(tensors) == len(kinds):

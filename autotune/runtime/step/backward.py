@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autotune.errors import Cause, ConfigError, Reason, warn
-from autotune.runtime import private, source, tree
-from autotune.runtime.process import autocast
+from autotune.errors import ConfigError, warn
+from autotune.runtime import tree
+from autotune.runtime.capture import kernels, refusals
+from autotune.runtime.capture.replay import Replay
+from autotune.runtime.process import autocast_arguments, device_of
 from autotune.settings import Settings
 
 Step = Callable[[Any, Any], Any]
@@ -76,56 +78,87 @@ def loss_of(output: Any) -> Tensor:
     return loss
 
 
+def _call(step: Step, model: nn.Module, batch: Any) -> Any:
+    return step(model, batch)
+
+
+def forward(step: Step, model: nn.Module, batch: Any, cast: Any, scale: Tensor | None) -> Any:
+    """What to differentiate, and the step's result. This is what Dynamo reads."""
+    if cast is None:
+        output = step(model, batch)
+    else:
+        with torch.autocast(cast[0], cast[1], cache_enabled=False):
+            output = step(model, batch)
+    loss = loss_of(output)
+    if type(output) is dict:
+        output = {k: v.detach() if isinstance(v, Tensor) else v for k, v in output.items()}
+    elif output is loss:
+        output = loss.detach()
+    return loss if scale is None else loss * scale, output
+
+
 class Backward:
     """Adds one batch's gradients to the parameters, and returns the step's result, detached."""
 
-    def __init__(self, model: nn.Module, step: Step, settings: Settings, scaler: Any) -> None:
-        self.model, self.step, self._scaler = model, step, scaler
-        self._autocast = None if settings.autocast == "none" else autocast(settings)
+    def __init__(
+        self, model: nn.Module, step: Step, settings: Settings, scaler: Any, records: bool = True
+    ) -> None:
+        self._model, self._step, self._scaler = model, step, scaler
+        self._cast = autocast_arguments(settings)
+        self._one = torch.ones((), device=device_of(settings))
         self._compiled: Step | None = None
-        self._size: int | None = None
-        self.problem = ""
+        self._size = 0
+        self._problem = ""
+        self.replay: Replay | None = None
+        self.borrowers: set[int] = set()  # the parameters whose gradient is used up in each step
+        if records and (settings.cuda_graph or settings.compile == "traced"):
+            self.replay = Replay(settings.compile, settings.cuda_graph)
         if settings.compile in ("default", "max-autotune"):
-            self._compiled = torch.compile(step, options=private.compile_options(settings.compile))
+            from autotune.runtime.capture import dynamo
+
+            compiled = torch.compile(
+                dynamo.own_copy(_call), options=kernels.options(settings.compile)
+            )
+            self._compiled = partial(dynamo.options()(compiled), step)
+
+    @property
+    def problem(self) -> str:
+        return self._problem or (self.replay.problem if self.replay else "")
 
     def __call__(self, batch: Any) -> Any:
-        if self._compiled is None:
-            return self.backward(batch)
-        size = tree.length(batch)
-        self._size = max(size, self._size or 0)
-        if size < self._size:  # an epoch's last batch is not worth a compilation
-            return self.backward(batch)
-        try:
-            return self.backward(batch, self._compiled)
-        except Exception as error:
-            if not private.is_compiler_failure(error):
-                raise
-            output = self.backward(batch)
-            self._compiled, self.problem = None, explain(error)
-            warn(f"torch.compile is off: {self.problem}. The step runs eagerly.")
-            return output
-
-    def backward(self, batch: Any, step: Step | None = None) -> Any:
-        """Never compiled, unless `step` is."""
-        step = step or self.step
-        if self._autocast is None:
-            output = step(self.model, batch)
+        scale = self._scaler.scale(self._one) if self._scaler else None
+        arguments = self._step, self._model, batch, self._cast, scale
+        if self.replay and (replayed := self.replay(forward, arguments)):
+            _, output, pending = replayed
+            pending.hand_over(self.borrowers)
+        elif self._compiled and not (self.replay and not self.replay.problem):
+            output = self._run_compiled(arguments)
         else:
-            with self._autocast:
-                output = step(self.model, batch)
-        loss = loss_of(output)
-        (self._scaler.scale(loss) if self._scaler else loss).backward()
-        if output is loss:
-            return loss.detach()
-        return tree.mapped(lambda tensor: tensor.detach().clone(), output)
+            output = self._run(*arguments)
+        return output if isinstance(output, Tensor) else tree.mapped(_settled, output)
+
+    def _run(self, *arguments: Any) -> Any:
+        loss, output = forward(*arguments)
+        loss.backward()
+        return output
+
+    def _run_compiled(self, arguments: tuple[Any, ...]) -> Any:
+        from autotune.runtime.capture.dynamo import TorchDynamoException
+
+        size = tree.length(arguments[2])
+        self._size = max(size, self._size)
+        if size < self._size:  # an epoch's last batch is not worth a compilation
+            return self._run(*arguments)
+        try:
+            return self._run(self._compiled, *arguments[1:])
+        except TorchDynamoException as error:
+            problem = refusals.from_failure(error).reason
+        output = self._run(*arguments)
+        self._compiled, self._problem = None, problem
+        warn(f"torch.compile is off: {problem}. The step runs eagerly.")
+        return output
 
 
-def explain(error: Exception) -> str:
-    """Why a compilation or a recording failed, in a line."""
-    if "InvalidCxxCompiler" in f"{error!r} {error}":
-        return Reason(
-            "no working C++ compiler was found. Install g++, or set CXX", Cause.NO_COMPILER
-        )
-    message = (str(error).strip().splitlines() or [""])[0]
-    line = source.failing_line(error) or "the step"
-    return f"{line} raised {type(error).__name__}: {message:.200}"
+def _settled(tensor: Tensor) -> Tensor:
+    """Safe to keep: it may be a weight, or a buffer that the next step changes."""
+    return tensor.detach().clone()

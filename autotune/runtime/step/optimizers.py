@@ -1,7 +1,6 @@
 """Changes to the user's optimizer that leave it theirs: its state's layout, and fused kernels."""
 
 from collections.abc import Iterable
-from itertools import chain
 from typing import Any
 
 import torch
@@ -10,10 +9,9 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from autotune.errors import warn
 from autotune.runtime import private
-from autotune.runtime.capture.guard import Snapshot
 from autotune.settings import Settings
 
-_KERNELS: dict[type, str] = {Adam: "adam", AdamW: "adamw", SGD: "sgd", Adagrad: "adagrad"}
+KERNELS: dict[type, str] = {Adam: "adam", AdamW: "adamw", SGD: "sgd", Adagrad: "adagrad"}
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
 
@@ -33,59 +31,76 @@ def scale_lr(optimizer: Optimizer, settings: Settings, schedulers: Iterable[Any]
             setattr(scheduler, name, [lr * settings.lr_scale for lr in getattr(scheduler, name)])
 
 
-def use_channels_last(model: nn.Module) -> None:
-    """A convolution follows its weight's layout, so batches need no converting."""
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    for weight in convolution_weights(model):
-        weight.data = weight.data.to(memory_format=formats[weight.dim()])
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and (
+        tensor.is_contiguous()
+        or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
+    )
 
 
-def convolution_weights(model: nn.Module) -> list[Tensor]:
-    kinds = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-    return [module.weight for module in model.modules() if isinstance(module, kinds)]
+def why_group_is_not_fused(group: dict[str, Any]) -> str:
+    """A fused kernel walks raw memory, and gives wrong weights in silence where that misleads."""
+    if group.get("differentiable") or group.get("dampening"):
+        return "the optimizer is differentiable or uses dampening"
+    for p in group["params"]:
+        if not p.requires_grad or nn.parameter.is_lazy(p):
+            continue
+        if not p.is_floating_point() or type(p) not in (Tensor, nn.Parameter):
+            return "fused optimizers need plain, real floating-point parameters"
+        if p.is_cpu and p.dtype not in (torch.float32, torch.float64):
+            return "the CPU's fused kernels are not right for 16-bit weights"
+        if not _is_dense(p):
+            return "a parameter is a slice of a larger tensor. Clone it"
+        if p.grad is not None and p.grad.layout != torch.strided:
+            return "fused optimizers refuse sparse gradients"
+    return ""
 
 
-def why_not_fused(optimizer: Optimizer, model: nn.Module) -> str:
+def why_not_fused(optimizer: Optimizer, model: nn.Module | None = None) -> str:
     kind, tensors = type(optimizer), parameters(optimizer)
-    if kind not in _KERNELS or private.fused_kernel(_KERNELS[kind]) is None:
+    if kind not in KERNELS or private.fused_kernel(KERNELS[kind]) is None:
         return f"PyTorch has no fused kernel for {kind.__name__}"
     if kind is Adagrad and not all(p.is_cpu for p in tensors):
         return "fused Adagrad runs on a CPU only"
-    if any(getattr(module, "sparse", False) is True for module in model.modules()):
+    if model is not None and any(getattr(m, "sparse", False) is True for m in model.modules()):
         return "fused optimizers refuse sparse gradients"
-    if not all(p.is_floating_point() for p in tensors if p.requires_grad):
-        return "fused optimizers need real floating-point parameters"
-    if any(g.get("differentiable") or g.get("dampening") for g in optimizer.param_groups):
-        return "the optimizer is differentiable or uses dampening"
-    return ""
+    return next(filter(None, map(why_group_is_not_fused, optimizer.param_groups)), "")
 
 
 class Adapter:
     """Keeps an optimizer fit for the settings, also after it loads a checkpoint."""
 
     def __init__(self, optimizer: Optimizer, model: nn.Module, fuse: bool) -> None:
-        problem = why_not_fused(optimizer, model) if fuse else ""
-        if problem:
-            warn(f"The fused optimizer is off: {problem}. Search again with this optimizer.")
-        self._fuse = fuse and not problem
+        self._optimizer, self.fuses, self.problem = optimizer, fuse, ""
         self._own_flags: list[dict[str, Any]] = []
+        if fuse and (problem := why_not_fused(optimizer, model)):
+            self._stop_fusing(problem)
         self.adapt(optimizer)
         optimizer.register_load_state_dict_post_hook(self.adapt)
         optimizer.register_state_dict_post_hook(self._as_the_user_made_it, prepend=True)
+        if self.fuses:
+            private.before_each_group(optimizer, self._prepare)
+
+    def _stop_fusing(self, problem: str) -> None:
+        self.fuses, self.problem = False, problem
+        for group, flags in zip(self._optimizer.param_groups, self._own_flags):
+            group.update(flags)
+        private.let_skip_overflows(self._optimizer, bool(self._optimizer.defaults.get("fused")))
+        warn(f"The fused optimizer is off: {problem}.")
+
+    def _prepare(self, group: dict[str, Any]) -> None:
+        if self.fuses and (problem := why_group_is_not_fused(group)):
+            self._stop_fusing(problem)
+        lay_out(self._optimizer, group, bool(group.get("fused")))
 
     def adapt(self, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups[len(self._own_flags) :]:
             self._own_flags.append({k: group[k] for k in ("fused", "foreach") if k in group})
         for group in optimizer.param_groups:
-            if self._fuse:
+            if self.fuses:
                 group.update(fused=True, foreach=None)
-                private.let_skip_overflows(optimizer)
-            # Fused SGD would keep uninitialised momentum if its first step overflowed.
-            zeros = group.get("fused") and group.get("momentum") and not group.get("dampening")
-            for p in group["params"]:
-                if zeros and optimizer.state[p].get("momentum_buffer") is None:
-                    optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
-                _lay_out(optimizer.state.get(p, {}), p, group)
+                private.let_skip_overflows(optimizer, True)
+            self._prepare(group)
 
     def _as_the_user_made_it(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """A checkpoint must also load without autotune, on another device."""
@@ -96,105 +111,28 @@ class Adapter:
                 saved["state"][key] = {**state, "step": state["step"].to("cpu", copy=True)}
 
 
-def _lay_out(state: dict[str, Any], p: Tensor, group: dict[str, Any]) -> None:
-    """A fused kernel walks raw memory: state in another layout gives wrong weights, silently."""
-    for name, value in state.items():
-        if not isinstance(value, Tensor):
+def lay_out(optimizer: Optimizer, group: dict[str, Any], fused: bool) -> None:
+    """Gives each gradient and state tensor its parameter's device and layout."""
+    for p in group["params"]:
+        if nn.parameter.is_lazy(p) or p.layout != torch.strided:
             continue
-        if name == "step":
-            if group.get("fused") or group.get("capturable"):
+        # Fused SGD would keep uninitialised momentum if its first step overflowed.
+        momentum = fused and group.get("momentum") and not group.get("dampening")
+        if momentum and p.grad is not None and optimizer.state[p].get("momentum_buffer") is None:
+            optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
+        if fused and p.grad is not None:
+            p.grad = _like(p, p.grad)
+        state = optimizer.state.get(p, {})
+        for name, value in state.items():
+            if isinstance(value, Tensor) and name != "step":
+                state[name] = _like(p, value)
+            elif isinstance(value, Tensor) and (fused or group.get("capturable")):
                 state[name] = value.to(p.device, torch.float32)
-        elif value.shape == p.shape and (value.device, value.stride()) != (p.device, p.stride()):
-            state[name] = torch.empty_like(p, dtype=value.dtype).copy_(value)
 
 
-class StateSnapshot:
-    """Whether an optimizer still has the same groups, parameters and state tensors."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-        self._groups, self._state = optimizer.param_groups, optimizer.state
-        views = [self._groups, self._state.values(), *(group["params"] for group in self._groups)]
-        self._snapshot = Snapshot([*views, *(state.values() for state in self._state.values())])
-
-    def holds(self) -> bool:
-        same = self._optimizer.param_groups is self._groups and self._optimizer.state is self._state
-        return same and self._snapshot.holds()
-
-
-class DirectKernel:
-    """Calls the fused kernel as `optimizer.step()` just did, without the Python round it."""
-
-    @staticmethod
-    def suits(optimizer: Optimizer) -> bool:
-        return type(optimizer) in (Adam, AdamW, SGD) and all(
-            group.get("fused") and len({(p.device, p.dtype) for p in group["params"]}) == 1
-            for group in optimizer.param_groups
-        )
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self._sgd = optimizer, isinstance(optimizer, SGD)
-        self._idle = [p for p in parameters(optimizer) if p.grad is None]
-        self._kernels: Any = {name: private.fused_kernel(name) for name in _KERNELS.values()}
-        self._plans: list[tuple[Any, ...]] = []
-        for group in optimizer.param_groups:
-            if active := [p for p in group["params"] if p.grad is not None]:
-                states = [optimizer.state.get(p, {}) for p in active]
-                self._plans.append((group, active, self._state_lists(states), _one_counter(states)))
-        self._active = list(chain.from_iterable(plan[1] for plan in self._plans))
-        self._snapshot = StateSnapshot(optimizer)
-
-    def _state_lists(self, states: list[dict[str, Any]]) -> list[list[Tensor]]:
-        names = ("momentum_buffer",) if self._sgd else ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-        return [[s[name] for s in states if s.get(name) is not None] for name in names]
-
-    def step(self) -> bool:
-        """False, with nothing changed, if the optimizer is no longer as it was."""
-        grads = [p.grad for p in self._active]
-        if not self._snapshot.holds() or type(None) in map(type, grads):
-            return False
-        if self._idle and any(p.grad is not None for p in self._idle):
-            return False
-        if self._sgd and any(bool(g["momentum"]) != bool(s[0]) for g, _, s, _ in self._plans):
-            return False
-        with private.without_autograd():
-            for group, active, state, counter in self._plans:
-                own, grads = grads[: len(active)], grads[len(active) :]
-                if self._sgd:
-                    self._sgd_step(group, active, own, state)
-                else:
-                    self._adam_step(group, active, own, state, counter)
-        private.mark_stepped(self._optimizer)
-        return True
-
-    def _sgd_step(self, group: dict[str, Any], active: Any, grads: Any, state: Any) -> None:
-        names = ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")
-        options = {name: group[name] for name in names}
-        self._kernels["sgd"](active, grads, *state, is_first_step=False, **options)
-
-    def _adam_step(self, group: Any, active: Any, grads: Any, state: Any, counter: Any) -> None:
-        counts, steps = counter
-        counts += 1
-        self._kernels["adamw" if group["decoupled_weight_decay"] else "adam"](
-            active,
-            grads,
-            *state,
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=group["amsgrad"],
-            maximize=group["maximize"],
-        )
-
-
-def _one_counter(states: list[dict[str, Any]]) -> tuple[Any, list[Tensor]] | None:
-    """Make the step counts views of one tensor, so that one addition advances them all."""
-    if "step" not in states[0]:
-        return None
-    counts = torch.stack([state["step"] for state in states])
-    for state, count in zip(states, counts):
-        state["step"] = count
-    return counts.numpy() if counts.is_cpu else counts, [state["step"] for state in states]
+def _like(p: Tensor, value: Tensor) -> Tensor:
+    if value.shape != p.shape or value.layout != torch.strided:
+        return value
+    if value.device == p.device and (value.stride() == p.stride() or not _is_dense(p)):
+        return value
+    return torch.empty_like(p, dtype=value.dtype).copy_(value.detach())

@@ -10,8 +10,7 @@ from torch.optim import Optimizer
 
 from autotune.errors import ConfigError, warn
 from autotune.runtime import distributed, process, tree
-from autotune.runtime.capture.replay import Replay
-from autotune.runtime.step import optimizers
+from autotune.runtime.step import layers
 from autotune.runtime.step.backward import Backward, Step, choose_step
 from autotune.runtime.step.update import Updater
 from autotune.settings import Settings
@@ -31,7 +30,7 @@ class TrainStep:
         self.device = process.device_of(settings)
         self.updated = False
         self._accumulate, self._pending = settings.accumulate, 0
-        self._moves = self.device.type != "cpu"
+        self._moves, self._keep_on_host = self.device.type != "cpu", settings.keep_on_host
         self._updater = Updater(model, optimizer, settings, self.device, clip_norm)
         self._parallel: DistributedDataParallel | None = None
         records = settings.cuda_graph or settings.compile == "traced"
@@ -43,26 +42,26 @@ class TrainStep:
                     "CUDA Graphs and tracing are off: they are not used under "
                     "DistributedDataParallel. Search under torchrun for the best settings there."
                 )
-        self._backward = Backward(model, step, settings, self._updater.scaler)
-        self.replay = Replay(self._backward, self._updater, settings) if records else None
+        self._backward = Backward(model, step, settings, self._updater.scaler, records)
+        self.replay = self._backward.replay
+        if settings.cuda_graph and settings.accumulate == 1:
+            self._backward.borrowers = self._updater.zeroed
+        self._unchecked: nn.Module | None = model
 
     def __call__(self, batch: Any) -> Any:
+        if self._unchecked is not None:  # only now, since the script may call `train` in between
+            _check_mode(self._unchecked)
+            self._unchecked = None
         if self._moves:
-            batch = tree.to_device(batch, self.device)
-        first, last = self._pending == 0, self._pending + 1 >= self._accumulate
-        if self.replay:
-            output = self.replay(batch, first)
-            if self.replay.updated:
-                self.updated = True
-                return output
-        else:
-            if first:
-                self._updater.zero_grad()
-            if self._parallel and not last:
-                with self._parallel.no_sync():
-                    output = self._backward(batch)
-            else:
+            batch = tree.to_device(batch, self.device, keep=self._keep_on_host)
+        last = self._pending + 1 >= self._accumulate
+        if self._pending == 0:
+            self._updater.zero_grad()
+        if self._parallel and not last:
+            with self._parallel.no_sync():
                 output = self._backward(batch)
+        else:
+            output = self._backward(batch)
         self.updated = last
         batches, self._pending = self._pending + 1, 0 if last else self._pending + 1
         if last:
@@ -88,7 +87,7 @@ class TrainStep:
     @property
     def problem(self) -> str:
         """Why the step runs eagerly in spite of the settings, if it does."""
-        return self._backward.problem or (self.replay.problem if self.replay else "")
+        return self._backward.problem
 
     def state_dict(self) -> dict[str, Any]:
         """The warm-up's progress and the scaler. Save it after an update, or after `flush`."""
@@ -99,6 +98,15 @@ class TrainStep:
         self._updater.updates, self._pending = state["updates"], 0
         if self._updater.scaler and state["scaler"]:
             self._updater.scaler.load_state_dict(state["scaler"])
+
+
+def _check_mode(model: nn.Module) -> None:
+    modules = list(model.modules())
+    if not any(module.training for module in modules) and any(map(layers.has_modes, modules)):
+        warn(
+            "The whole model is in eval mode, so it trains with dropout off and BatchNorm frozen. "
+            "`from_pretrained` returns it that way. Call `model.train()` first."
+        )
 
 
 def _check_rate(optimizer: Optimizer, settings: Settings) -> None:
@@ -142,6 +150,9 @@ def make_step(
     device = process.device_of(settings)
     model.to(device)
     if settings.channels_last:
-        optimizers.use_channels_last(model)
+        layers.use_channels_last(model)
+    if settings.autocast == "bf16" and settings.on_cuda and layers.has_rnn(model):
+        warn(f"Autocast is off: {layers.RNN_IN_BF16}. Use `autocast: fp16`.")
+        settings = settings.replace(autocast="none")
     _check_rate(optimizer, settings)
     return TrainStep(model, optimizer, settings, choose_step(model, step, loss, device), clip_norm)

@@ -68,7 +68,12 @@ def try_guess(trials: Trials, start: Settings, until: float) -> Settings:
     timeout_s = trials.costs.timeout_s(guess, trials.costs.measure_s(guess))
     if trials.costs.compile_s(guess):
         timeout_s = trials.context.budget.patience_s
-    return trials.challenge(start, guess, until, timeout_s=timeout_s)
+    best = trials.challenge(start, guess, until, timeout_s=timeout_s)
+    if guess in trials.history and trials.space.is_banned(guess):  # and the culprit is known
+        return (
+            try_guess(trials, start, until) if expert_guess(trials.space, start) != guess else start
+        )
+    return best
 
 
 def _count_moves(space: Space, best: Settings, name: str, value: Any) -> Iterator[Settings | None]:
@@ -146,8 +151,6 @@ def explore(trials: Trials, best: Settings, until: float) -> Settings:
         before, best = best, trials.sample(best, free, until)
         if best is not before:
             improved_at = len(trials.history.trials)
-    for problem in trials.study.problems.values():
-        trials.context.note(problem)
     return best
 
 

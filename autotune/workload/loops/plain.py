@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from autotune.errors import Rejected
+from autotune.errors import Rejected, WorkloadError
 from autotune.runtime import process
 from autotune.runtime.step.train_step import TrainStep, make_step
 from autotune.settings import Settings
@@ -32,7 +32,7 @@ def _drive(run: Run, observer: Observer) -> None:
         if problem := getattr(step, "problem", "") or getattr(loader, "cache_problem", ""):
             raise Rejected(problem)
         if loader.delivered == before:
-            raise ValueError(f"an epoch has no batch of {run.settings.batch_size} samples")
+            raise WorkloadError(f"an epoch has no batch of {run.settings.batch_size} samples")
         if verdict != Next.STOP:
             leftover = isinstance(step, TrainStep) and step.flush()
             for schedule in (each_epoch + each_update) if leftover else each_epoch:
@@ -61,6 +61,7 @@ class Loop:
         workload, settings = run.workload, process.apply(run.settings)
         if run.step is None:
             device = process.device_of(settings)
+            run.model.train()  # `from_pretrained` returns a model in eval mode
             optimizer, run.schedules = optimizer_for(run)
             step, clip_norm = workload.step(run.model, device), workload.config.clip_norm
             run.step = make_step(run.model, optimizer, settings, step=step, clip_norm=clip_norm)
@@ -74,7 +75,9 @@ class UpdateLoop(Loop):
     def train(self, run: Run, observer: Observer) -> None:
         settings, reference = process.apply(run.settings), run.workload.config.update
         if run.step is None and reference:
-            update = references.call("update", reference, run.model.to(process.device_of(settings)))
+            update = references.call(
+                "update", reference, run.model.to(process.device_of(settings)).train()
+            )
             precision = process.autocast(settings)
 
             def step(batch: Any) -> Any:

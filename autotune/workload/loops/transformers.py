@@ -31,6 +31,7 @@ class _Trainer(Trainer):
 def _train(run: Run, observer: Observer) -> None:
     workload, settings, count = run.workload, run.settings, Count(run)
     options = workload.options(settings.batch_size)
+    workload.close_what_we_opened()
 
     class Observing(TrainerCallback):
         def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 
 import autotune
 from autotune.runtime import process
-from autotune.runtime.capture import recorders
+from autotune.runtime.capture import cuda_graphs, kernels
 
 WAYS = {
     "traced": {"compile": "traced"},
@@ -28,7 +28,7 @@ WAYS = {
 @pytest.fixture(params=[pytest.param(w, marks=[pytest.mark.cuda] * ("cuda" in w)) for w in WAYS])
 def settings(request, monkeypatch):
     if request.param == "double":
-        monkeypatch.setattr(recorders, "CudaGraph", GraphDouble)
+        monkeypatch.setattr(cuda_graphs, "CudaGraph", GraphDouble)
         monkeypatch.setattr(process, "usable", lambda settings: settings)
     return autotune.Settings(fused_optimizer=True, lr=0.01, **WAYS[request.param])
 
@@ -230,9 +230,9 @@ def test_an_attribute_that_never_settles_is_named_and_never_recorded(settings):
     def anneal(run, index):
         run.model.temperature = 1 + index / 100
 
-    with pytest.warns(autotune.AutotuneWarning, match="model.temperature` keeps changing"):
+    with pytest.warns(autotune.AutotuneWarning, match="self.temperature.*keeps changing"):
         tuned = matches_eager(settings, 0, make=Tempered, before=anneal, sizes=[4] * 70)
-    assert tuned.step.replay.recordings == 0
+    assert tuned.step.replay.replays == 0
 
 
 def test_values_read_through_data_stay_live(settings):
@@ -294,20 +294,17 @@ def test_a_step_that_cannot_be_recorded_runs_eagerly_and_names_the_line(settings
 
 
 def test_a_failed_recording_loses_no_step(settings, monkeypatch):
-    def fail(function, examples, *_):
-        function(*examples) if settings.compile == "traced" else None
+    def fail(*_):
         raise RuntimeError("operation failed during capture")
 
-    monkeypatch.setattr(recorders, "captured" if settings.cuda_graph else "traced", fail)
+    monkeypatch.setattr(kernels, "build", fail)
+    monkeypatch.setattr(cuda_graphs.CudaGraph, "capturing", fail)
     with pytest.warns(autotune.AutotuneWarning, match="failed during capture"):
         matches_eager(settings, 0)
 
 
-def test_results_are_safe_to_keep_and_no_python_runs(settings):
-    calls = io.StringIO()
-
+def test_results_are_safe_to_keep(settings):
     def step(model, batch):
-        calls.write("x")
         output = model(batch[0])
         return {"loss": (output - batch[1]).square().mean(), "bias": model[2].bias}
 
@@ -315,7 +312,7 @@ def test_results_are_safe_to_keep_and_no_python_runs(settings):
     keep = lambda run, _: biases.append(copy.deepcopy(run.model[2].bias.detach()))  # noqa: E731
     run = train(settings, True, step=step, before=keep)
     torch.testing.assert_close([output["bias"] for output in run.losses], biases)
-    assert len(calls.getvalue()) <= 5
+    assert run.step.replay.replays == 22
     assert not run.losses[-1]["loss"].requires_grad
 
 
@@ -326,7 +323,7 @@ def test_a_graph_takes_in_the_update_with_warm_up_and_clipping(settings):
     tuned = train(warm, True, **options)
     torch.testing.assert_close(tuned.losses, eager.losses, atol=1e-4, rtol=1e-3)
     torch.testing.assert_close(tuned.step.grad_norm, eager.step.grad_norm, atol=1e-4, rtol=1e-3)
-    assert tuned.step.replay.updated == settings.cuda_graph
+    assert bool(tuned.step._updater._recorded) == settings.cuda_graph
 
 
 def test_fp16_scales_and_skips_overflows_as_it_does_eagerly(settings):

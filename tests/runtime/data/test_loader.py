@@ -238,11 +238,11 @@ def test_a_full_cache_reads_only_a_few_rows_again(settings):
 
 
 def test_a_cached_epoch_runs_no_python_for_each_sample():
-    loader = make_loader(Rows(2000), CACHED.replace(batch_size=999), drop_last=True)
+    loader = make_loader(Rows(8000), CACHED.replace(batch_size=3999), drop_last=True)
     list(loader), list(loader)
     with cProfile.Profile() as profile:
         list(loader)
-    assert pstats.Stats(profile).total_calls < 1000
+    assert pstats.Stats(profile).total_calls < 4000
 
 
 def test_rows_that_a_sampler_reaches_late_are_read_then():

@@ -1,0 +1,110 @@
+"""A replay computes its gradients early. This hands them over as `backward` would have."""
+
+from collections.abc import Container, Sequence
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.runtime import private, process
+
+
+class Delivery:
+    """Tells whether gradients can simply be assigned, which is far quicker than autograd."""
+
+    def __init__(self) -> None:
+        self._leaves: list[Tensor] = []
+        self._nodes: list[Any] = []
+        self._hooks: list[Any] = []
+
+    def is_direct(self, owners: list[Tensor]) -> bool:
+        if not (self._leaves and all(map(is_, owners, self._leaves))):
+            if not all(tensor.is_leaf for tensor in owners):
+                return False
+            self._leaves = owners
+            self._nodes, self._hooks = private.accumulator_hooks(owners)
+        return not (any(self._hooks) or private.have_gradient_hooks(owners))
+
+
+class Pending:
+    """One replay's gradients, and what it takes to compute others."""
+
+    def __init__(self, recording: Any, inputs: Sequence[Tensor], attaches: bool) -> None:
+        self._recording, self._inputs = recording, inputs
+        self.gradients: list[Tensor] | None = None
+        self.static = False  # the next replay overwrites them
+        if attaches:
+            self._before = {index: inputs[index].detach().clone() for index in recording.written}
+            device = self._device = inputs[recording.trained[0]].device
+            self._random = process.generator_states(device) if recording.draws else None
+
+    def hand_over(self, borrowers: Container[int] = ()) -> None:
+        """The tensors whose ids are in `borrowers` may get a gradient that is overwritten later."""
+        gradients, self.gradients, inputs = self.gradients, None, self._inputs
+        assert gradients is not None
+        owners = [inputs[index] for index in self._recording.owners]
+        if not self._recording.delivery.is_direct(owners):
+            torch.autograd.backward(
+                owners, [g.clone() for g in gradients] if self.static else gradients
+            )
+            return
+        for owner, gradient in zip(owners, gradients):
+            if owner.grad is not None:
+                owner.grad.add_(gradient)
+            elif self.static and id(owner) not in borrowers:
+                owner.grad = gradient.clone()
+            else:
+                owner.grad = gradient
+
+    def attach(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self.static and self.gradients:  # another replay may come before the backward pass
+            self.gradients, self.static = [g.clone() for g in self.gradients], False
+        trained = [self._inputs[index] for index in self._recording.trained]
+        attached: Sequence[Tensor] = _Attached.apply((self, outputs), *trained)
+        return attached
+
+    def not_differentiable(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        return [t for i, t in enumerate(outputs) if i not in self._recording.differentiable]
+
+    def backward(self, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        recording = self._recording
+        given = {index: each for index, each in enumerate(incoming) if each is not None}
+        if self.gradients and given.keys() == {recording.loss} and not torch.is_grad_enabled():
+            factor = given[recording.loss].reshape(())
+            found = dict(zip(recording.owners, private.foreach_mul(self.gradients, factor)))
+            return [found.get(index) for index in recording.trained]
+        return self._recompute(given)
+
+    def _recompute(self, given: dict[int, Tensor]) -> Sequence[Tensor | None]:
+        """For any other backward pass, the graph runs again eagerly, with the same draws."""
+        recording, higher_order = self._recording, torch.is_grad_enabled()
+        with torch.enable_grad(), process.same_generators(self._device), recording.precision():
+            # Aliases, so that the tensors' own hooks run once, when autograd reaches them.
+            inputs = [tensor.view_as(tensor) for tensor in self._inputs]
+            for index, before in self._before.items():
+                inputs[index] = before.clone().requires_grad_(self._inputs[index].requires_grad)
+            if self._random:
+                process.set_generator_states(self._random, self._device)
+            outputs = recording.graph(*inputs)
+        return torch.autograd.grad(
+            [outputs[index] for index in given],
+            [inputs[index] for index in recording.trained],
+            list(given.values()),
+            create_graph=higher_order,
+            allow_unused=True,
+        )
+
+
+class _Attached(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, replay: tuple[Pending, Sequence[Tensor]], *trained: Tensor) -> Any:
+        context.pending, outputs = replay
+        context.set_materialize_grads(False)
+        outputs = tuple(output.data for output in outputs)  # never views, which cannot be changed
+        context.mark_non_differentiable(*context.pending.not_differentiable(outputs))
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, *incoming: Tensor | None) -> Any:
+        return None, *context.pending.backward(incoming)

@@ -1,0 +1,134 @@
+"""What Dynamo can put in a graph, but a recording could not repeat, and what to do about it."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from autotune.errors import Cause, Reason
+from autotune.runtime import source, tree
+
+Lines = list[tuple[str, int]]  # files and line numbers, from the innermost call outwards
+A_VALUE = "a value that the step reads"
+KEEP_IN_TENSORS = (
+    "Keep the value in a tensor on the device, or return it and read it outside the step"
+)
+VALIDATE_ARGS = "Pass `validate_args=False` to the distribution"
+_MOVE_OUT = (
+    "Do that outside the step and pass the result in with the batch, or use torch operations"
+)
+# Operations that hold other graphs. Dynamo has guarded both directions of an autograd.Function.
+_SAFE_CONTAINERS = {"autograd_function_apply", "wrap_with_set_grad_enabled", "wrap_with_autocast"}
+_AUTOGRAD_METHODS = {"register_hook", "retain_grad", "requires_grad_", "backward", "detach_"}
+
+
+class Unrecordable(Exception):
+    def __init__(self, problem: str, cause: Cause = Cause.UNRECORDABLE) -> None:
+        self.reason = Reason(problem, cause)
+        super().__init__(self.reason)
+
+
+def value(node: Node) -> Any:
+    """What Dynamo knows of a node's result."""
+    return node.meta.get("example_value")
+
+
+def _refusal(lines: Lines, fact: str, remedy: str) -> Unrecordable:
+    line = source.blame(lines) or "the step"
+    if validates(lines):
+        fact = "has torch.distributions check its arguments, which reads their values"
+        remedy = VALIDATE_ARGS
+    return Unrecordable(f"{line} {fact}. {remedy}")
+
+
+def validates(lines: Lines) -> bool:
+    """The base class does all of the checking."""
+    return any(file == torch.distributions.distribution.__file__ for file, _ in lines)
+
+
+def at(node: Node, fact: str, remedy: str) -> Unrecordable:
+    frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
+    return _refusal([(file, int(line)) for file, line in reversed(frames)], fact, remedy)
+
+
+def from_dynamo(error: Exception) -> Unrecordable:
+    stack = getattr(error, "real_stack", None) or ()
+    lines = [(frame.filename, frame.lineno) for frame in reversed(stack)]
+    what = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+    return _refusal(lines, f"cannot be recorded ({what:.120})", _MOVE_OUT)
+
+
+def from_failure(error: Exception) -> Unrecordable:
+    """Of the compiler, or of a recording's first run."""
+    causes = (error, getattr(error, "inner_exception", None), error.__cause__, error.__context__)
+    if any(type(cause).__name__ == "InvalidCxxCompiler" for cause in causes):
+        return Unrecordable(
+            "no working C++ compiler was found. Install g++, or set CXX", Cause.NO_COMPILER
+        )
+    message = (str(error).strip().splitlines() or [""])[0].rstrip(".")
+    line = source.failing_line(error, users_only=True) or "recording it"
+    return Unrecordable(f"{line} raised {type(error).__name__}: {message:.200}")
+
+
+def changing(failed: Any, where: re.Match[str] | None) -> str:
+    stack = getattr(failed, "user_stack", None) or ()
+    lines = [(frame.filename, frame.lineno) for frame in reversed(stack)]
+    if not lines and where:
+        lines = [(where[1], int(where[2]))]
+    line = source.blame(lines)
+    return f"a value that {line} reads" if line else A_VALUE
+
+
+def nodes(module: GraphModule) -> Iterable[Node]:
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    return (node for graph in graphs for node in graph.nodes)
+
+
+def _depends_on_values(result: Any) -> bool:
+    symbols = (torch.SymInt, torch.SymFloat, torch.SymBool)
+    sizes = (size for tensor in tree.tensors(result) for size in tensor.shape)
+    return isinstance(result, symbols) or any(isinstance(size, symbols) for size in sizes)
+
+
+def check(module: GraphModule, inputs: list[Any]) -> None:
+    for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs):
+        user = next(iter(node.users), node)
+        origin = getattr(node.meta.get("grapharg"), "source", None)
+        if type(origin).__name__ == "RandomValueSource":
+            raise at(user, "uses a number from Python's generator", "Draw it with torch")
+        if type(given) not in (Tensor, torch.nn.Parameter) or given.layout != torch.strided:
+            raise at(user, f"uses a {type(given).__name__}, which is no plain tensor", _MOVE_OUT)
+    for node in nodes(module):
+        name = getattr(node.target, "__name__", node.target)
+        if _depends_on_values(value(node)):
+            raise at(node, "depends on a tensor's values", KEEP_IN_TENSORS)
+        if any(isinstance(given, torch.Generator) for given in node.kwargs.values()):
+            raise at(node, "draws from a generator of its own", "Use torch's global generator")
+        if node.op == "call_method" and name in _AUTOGRAD_METHODS:
+            raise at(node, f"calls `{name}`, which a replay would skip", "Do that outside the step")
+        if isinstance(node.target, torch._ops.HigherOrderOperator) and name not in _SAFE_CONTAINERS:
+            raise at(
+                node,
+                f"uses checkpointing or other control of the backward pass ({name})",
+                "Use `compile: default`, which supports that",
+            )
+
+
+def check_for_cuda_graph(module: GraphModule, device: torch.device) -> None:
+    for node in nodes(module):
+        user = next(iter(node.users), node) if node.op == "placeholder" else node
+        if any(tensor.device.type != device.type for tensor in tree.tensors(value(node))):
+            raise at(
+                user, "uses a tensor on the CPU, which a graph would freeze", "Move it to the GPU"
+            )
+        if node.target in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+            *_, dropout, training, _, _ = node.args
+            if dropout and training and device.type == "cuda":
+                raise at(
+                    node,
+                    "has dropout inside an RNN, whose generator cuDNN cannot capture",
+                    "Stack single layers with nn.Dropout between them",
+                )

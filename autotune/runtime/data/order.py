@@ -1,0 +1,105 @@
+"""One epoch's rows, in the sampler's order. What was taken and not served can be put back."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import data
+
+from autotune.runtime import distributed
+
+# These draw their whole order with the first row, so taking it all at once changes nothing.
+_AT_ONCE = (
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    data.DistributedSampler,
+    distributed.Shard,
+)
+_END = object()
+
+
+class Order:
+    def __init__(self, loader: data.DataLoader[Any]) -> None:
+        self._sampler: Any = (
+            loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        )
+        self._batches = iter(self._sampler)
+        self.taken: deque[Any] = deque()  # and not yet served
+        self._returned: deque[Any] = deque()
+        self._rest: Tensor | None = None  # the rows, if they were drawn all at once
+        self._position = 0
+        self._begun = False
+
+    def __iter__(self) -> Iterator[Any]:
+        """Batches of rows. Call `served` for each one, in turn."""
+        while (rows := self._returned.popleft() if self._returned else self._next()) is not _END:
+            self.taken.append(rows)
+            yield rows
+
+    def _next(self) -> Any:
+        self._begun = True
+        if self._rest is None:
+            return next(self._batches, _END)
+        rows = self._whole_batches()[: self._sampler.batch_size]
+        self._position += len(rows)
+        return rows.tolist() if len(rows) else self.finish()
+
+    def served(self) -> None:
+        self.taken.popleft()
+
+    def put_back(self) -> None:
+        self._returned.extendleft(reversed(self.taken))
+        self.taken.clear()
+
+    def begin(self) -> None:
+        """Draw the order now, as a DataLoader with workers does."""
+        next(iter(self), None)
+        self.put_back()
+
+    def block(self, rows: int) -> tuple[Tensor, int] | None:
+        """The remaining rows and the batch size, if the sampler allows. `skip` each batch."""
+        if not self._begun and type(self._sampler) is data.BatchSampler:
+            self._rest = self._draw(self._sampler.sampler, rows)
+            self._begun = self._rest is not None
+        if self._rest is None or self._returned:
+            return None
+        return self._whole_batches(), self._sampler.batch_size
+
+    def skip(self, size: int) -> None:
+        self._position += size
+
+    @property
+    def batch_size(self) -> int:
+        return int(self._sampler.batch_size)
+
+    def _whole_batches(self) -> Tensor:
+        assert self._rest is not None
+        rest = self._rest[self._position :]
+        short = len(rest) % self._sampler.batch_size if self._sampler.drop_last else 0
+        return rest[: len(rest) - short]
+
+    def _draw(self, sampler: Any, rows: int) -> Tensor | None:
+        kind = type(sampler)
+        if kind is data.SequentialSampler and len(sampler) == rows:
+            return torch.arange(rows, device="cpu")
+        if kind is data.RandomSampler:
+            if sampler.replacement or not len(sampler) == len(sampler.data_source) == rows:
+                return None
+            generator = sampler.generator or torch.Generator().manual_seed(
+                int(torch.empty((), dtype=torch.int64).random_())
+            )
+            return torch.randperm(rows, generator=generator)
+        numbers = all(hasattr(key, "__index__") for key in getattr(sampler, "indices", [0])[:1])
+        return (
+            torch.tensor(list(sampler), dtype=torch.int64) if kind in _AT_ONCE and numbers else None
+        )
+
+    def finish(self) -> Any:
+        """RandomSampler draws one more order as it runs out."""
+        sampler = self._sampler.sampler
+        if self._rest is not None and type(sampler) is data.RandomSampler and sampler.generator:
+            torch.randperm(len(sampler), generator=sampler.generator)
+        self._rest, self._batches = None, iter(())
+        return _END

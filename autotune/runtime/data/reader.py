@@ -1,0 +1,272 @@
+"""Yields what a DataLoader would, by whichever means the settings choose.
+
+The DataLoader is the source of the dataset, the sampler and the collate function, and is never
+iterated itself. When it, the dataset or the settings change, the epoch's remaining rows go to a
+new reader.
+"""
+
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from autotune.errors import warn
+from autotune.runtime import private, tree
+from autotune.runtime.data import stores
+from autotune.runtime.data.cache import Cache, Encoder, Unfit
+from autotune.runtime.data.changes import Changes
+from autotune.runtime.data.order import Order
+from autotune.runtime.data.transfer import Transfer
+from autotune.runtime.data.workers import worker_options
+from autotune.settings import LOADING, Settings
+
+Batches = Generator[tuple[int, Any], None, None]  # each with its count of samples
+_MOST_CHANGES = 1  # a cache is filled again once. Workers restart so often in one epoch
+_FEW_MISSES = 0.1  # of an epoch's rows, which is not worth starting workers for
+
+
+def _counted(collate: Callable[[Any], Any], batched: bool, samples: Any) -> tuple[int, Any]:
+    count = len if isinstance(samples, list) else tree.length  # `__getitems__` may collate
+    return count(samples) if batched else 1, collate(samples)
+
+
+class _Feed:
+    """A sampler for persistent workers, which are given a new order in each epoch."""
+
+    order: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.order
+
+
+class Reader:
+    """Iterate it once an epoch. `delivered` counts the samples that it has yielded."""
+
+    def __init__(
+        self, source: DataLoader[Any], settings: Settings, transfer: Transfer, train: bool
+    ) -> None:
+        self.source, self._transfer, self._train = source, transfer, train
+        self.delivered = 0
+        self.cache: Cache | None = None
+        self.cache_problem = ""
+        self._changes, self._refills = Changes(), 0
+        self._generation = 0  # counts the changes that need a new reader
+        self._persistent: DataLoader[Any] | None = None
+        self._persistent_user: weakref.ref[Any] | None = None
+        self._collate, self._epochs = source.collate_fn, 0
+        self.settings = Settings()
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        """From the next batch. A cache that is turned off stays filled, in case it comes back."""
+        if settings.only(LOADING) != self.settings.only(LOADING):
+            self._persistent = None
+            self._generation += 1
+        self.settings, source = settings, self.source
+        if settings.cache == "none" or self.cache or self.cache_problem:
+            return
+        if (
+            self._is_stream
+            or source.batch_sampler is None
+            or not hasattr(source.dataset, "__len__")
+        ):
+            self._stop_caching("it is not read in batches of numbered rows")
+            return
+        there = self._train and settings.cache == "device" and settings.device != "cpu"
+        there = there and not settings.keep_on_host
+        self.cache = Cache(
+            source.dataset, source.collate_fn, self._transfer.device if there else None
+        )
+
+    @property
+    def _is_stream(self) -> bool:
+        return isinstance(self.source.dataset, IterableDataset)
+
+    @property
+    def _active_cache(self) -> Cache | None:
+        return self.cache if self.settings.cache != "none" else None
+
+    def invalidate(self) -> None:
+        """Drop the cache and the workers, after a change that the loader cannot notice."""
+        self._restart()
+        self._changes.forget()
+
+    def _restart(self) -> None:
+        self._persistent = None
+        self._generation += 1
+        if self.cache:
+            self.cache.clear(self.source.collate_fn)
+
+    def _stop_caching(self, problem: str) -> None:
+        self.cache, self.cache_problem = None, problem
+        self._generation += 1
+        self._changes.forget()
+        warn(
+            f"The cache is off for this dataset: {problem}. Every sample is read anew, "
+            "which is slower than tuned. Search again with `cache: none`."
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        source = self.source
+        order = None if self._is_stream else Order(source)
+        # A DataLoader draws its workers' seed now, and with no workers the order only later.
+        seeds = (source.generator or torch.default_generator).clone_state()
+        if not (source.persistent_workers and self._epochs):
+            torch.empty((), dtype=torch.int64, device="cpu").random_(generator=source.generator)
+        if order and source.num_workers:
+            order.begin()
+        self._epochs += 1
+        return self._epoch(order, seeds)
+
+    def _epoch(self, order: Order | None, seeds: torch.Generator) -> Iterator[Any]:
+        restarts, finished, source, changes = 0, False, self.source, self._changes
+        while not finished:
+            self._look_for_changes()
+            generation, finished = self._generation, True
+            # Where the script keeps changing the dataset, only this process sees that in time.
+            here = restarts > _MOST_CHANGES and not source.num_workers
+            with closing(self._batches(order, seeds, here)) as batches:
+                for samples, batch in batches:
+                    self.delivered += samples
+                    yield batch
+                    if order is None or (here and not self.cache):
+                        continue  # a stream cannot be handed over
+                    if changes.since_last_batch() or source.collate_fn is not self._collate:
+                        restarts += 1
+                        self._on_change()
+                    if generation != self._generation:
+                        break
+            if order and generation != self._generation:
+                order.put_back()
+                finished = False
+
+    def _on_change(self) -> None:
+        recollated, self._collate = (
+            self.source.collate_fn is not self._collate,
+            self.source.collate_fn,
+        )
+        borrowed = self.cache and self.cache.borrowed
+        self._restart()
+        if self.cache and not borrowed and not recollated:
+            self._refills += 1
+            if self._refills > _MOST_CHANGES:
+                self._stop_caching("it keeps changing, or is random")
+
+    def _look_for_changes(self) -> None:
+        source, cache = self.source, self._active_cache
+        if not (self.cache or self.settings.num_workers):
+            self._collate = source.collate_fn
+            self._changes.forget()
+            return
+        # Workers hold copies of the collate function too. A cache runs it anew for each batch.
+        root = source.dataset if self.cache else (source.dataset, source.collate_fn)
+        live = cache and cache.borrowed and type(root) is TensorDataset and not cache.device_bytes
+        if live and source.collate_fn is self._collate and self._changes.nothing_was_set():
+            return  # its tensors are read where they are
+        self._changes.look(root, not self.cache)
+        changed = False
+        if cache and not self._changes.objects_changed:
+            try:
+                changed = not cache.recheck(self._changes.after_own_read)
+            except Unfit as problem:
+                self._stop_caching(problem.args[0])
+                return self._look_for_changes()
+        if changed or self._changes.changed or source.collate_fn is not self._collate:
+            self._on_change()
+            if cache and not self.cache:
+                self._look_for_changes()
+
+    def _batches(self, order: Order | None, seeds: torch.Generator, here: bool) -> Batches:
+        if order and (cache := self._active_cache):
+            try:
+                yield from self._from_cache(cache, order, seeds)
+            except stores.Mismatch:
+                cache.clear(self.source.collate_fn, packed=True)
+                self._generation += 1
+            except Unfit as problem:
+                self._stop_caching(problem.args[0])
+                for samples, batch in problem.read:
+                    order.served()
+                    yield samples, self._transfer(batch)
+            return
+        workers = bool(self.settings.num_workers) and not here
+        if workers:
+            batches = self._transfer.ahead(self._from_workers(order, seeds))
+        else:
+            plain = self._loader(order, seeds, self.settings.replace(num_workers=0))
+            batches = (
+                (samples, self._transfer(batch)) for samples, batch in private.iterate(plain)
+            )
+        for item in batches:
+            if order:
+                order.served()
+            if not workers:
+                self._changes.after_own_read()
+            yield item
+
+    def _from_workers(self, order: Order | None, seeds: torch.Generator) -> Iterator[Any]:
+        self._changes.close_what_we_opened()
+        busy = self._persistent_user and self._persistent_user()  # an epoch inside an epoch
+        if busy or not self.settings.persistent_workers:
+            yield from private.iterate(
+                self._loader(order, seeds, self.settings.replace(persistent_workers=False))
+            )
+            return
+        if self._persistent is None:
+            self._feed = _Feed()
+            self._persistent = self._loader(order and self._feed, seeds, self.settings)
+        self._feed.order = order or ()
+        lease = _Feed()  # it lives as long as this generator does
+        self._persistent_user = weakref.ref(lease)
+        yield from private.iterate(self._persistent)
+
+    def _from_cache(self, cache: Cache, order: Order, seeds: torch.Generator) -> Batches:
+        # A sampler over some of the rows never completes the cache.
+        block = order.block(cache.rows) if cache.complete or not cache.miss_share else None
+        if block and cache.has(block[0]):
+            rows, size = block
+            left = len(rows)
+            for batch in cache.batches(rows, size, self._transfer, self.settings.keep_on_host):
+                count, left = min(size, left), left - size
+                order.skip(size)
+                yield count, batch
+                if order.batch_size != size:
+                    self._generation += 1
+                    return
+            order.finish()
+            return
+        parallel = (
+            self.settings.num_workers and cache.miss_share > _FEW_MISSES and not cache.complete
+        )
+        workers = partial(self._fill_with_workers, seeds) if parallel else None
+        for samples, batch in cache.fill(order, workers):
+            if not workers and cache.has_just_read:
+                self._changes.after_own_read()
+            yield samples, self._transfer(batch)
+
+    def _fill_with_workers(self, seeds: torch.Generator, wanted: Any, encode: Any) -> Any:
+        self._changes.close_what_we_opened()
+        encoder = Encoder(encode, self.source.worker_init_fn)
+        settings = self.settings.replace(persistent_workers=False, pin_memory=False)
+        return private.iterate(self._loader(wanted, seeds, settings, encoder))
+
+    def _loader(
+        self, rows: Any, seeds: torch.Generator, settings: Settings, encoder: Encoder | None = None
+    ) -> DataLoader[Any]:
+        source = self.source
+        batched = source.batch_sampler is not None
+        options = worker_options(settings, encoder.start if encoder else source.worker_init_fn)
+        if rows is None:
+            options |= {"batch_size": source.batch_size, "drop_last": source.drop_last}
+        else:
+            options |= {"batch_sampler": rows} if batched else {"sampler": rows, "batch_size": None}
+        if settings.num_workers:
+            options |= {
+                name: getattr(source, name) for name in ("timeout", "multiprocessing_context")
+            }
+        collate = encoder or partial(_counted, source.collate_fn, batched)
+        return DataLoader(source.dataset, collate_fn=collate, generator=seeds, **options)

@@ -1,0 +1,77 @@
+"""Moves batches to the device. Pinned ones go on a stream of their own, beside the training."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from autotune.runtime import tree
+from autotune.runtime.process import device_of
+from autotune.settings import Settings
+
+
+class CopyStream:
+    """The calls into CUDA, which tests replace with a double."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+
+    def start(self, batch: Any, keep: tuple[str | int, ...]) -> tuple[Any, Any]:
+        pinned = tree.mapped(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batch)
+        with torch.cuda.stream(self._stream):
+            moved = tree.to_device(pinned, self._device, True, keep, others=False)
+        return moved, self._stream.record_event()
+
+    def finish(self, batch: Any, done: Any) -> Any:
+        current = torch.cuda.current_stream(self._device)
+        current.wait_event(done)
+        for tensor in tree.tensors(batch):
+            if tensor.is_cuda:  # or its memory could go to the next copy while a kernel reads it
+                tensor.record_stream(current)
+        return batch
+
+
+class Transfer:
+    def __init__(self, settings: Settings) -> None:
+        self.device, self._keep = device_of(settings), settings.keep_on_host
+        self._pins = settings.pin_memory and settings.on_cuda
+        self._stream: CopyStream | None = None
+
+    def _start(self, batch: Any) -> Any:
+        self._stream = self._stream or CopyStream(self.device)  # late, so that workers fork first
+        return self._stream.start(batch, self._keep)
+
+    def _finish(self, started: Any) -> Any:
+        assert self._stream
+        return tree.to_device(self._stream.finish(*started), self.device, keep=self._keep)
+
+    def __call__(self, batch: Any) -> Any:
+        if self._pins:
+            return self._finish(self._start(batch))
+        # A dataset can hold GPU tensors only once CUDA has started.
+        if self.device.type == "cpu" and not torch.cuda.is_initialized():
+            return batch
+        return tree.to_device(batch, self.device, keep=self._keep)
+
+    def ahead(self, batches: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        """Starts each copy while the batch before trains. For workers, which read ahead anyway."""
+        if not self._pins:
+            yield from ((samples, self(batch)) for samples, batch in batches)
+            return
+        waiting = None
+        for samples, batch in batches:
+            ready, waiting = waiting, (samples, self._start(batch))
+            if ready:
+                yield ready[0], self._finish(ready[1])
+        if waiting:
+            yield waiting[0], self._finish(waiting[1])
+
+
+class Stay(Transfer):
+    """For a script, which moves its batches itself."""
+
+    def __init__(self) -> None:
+        self._pins = False
+
+    def __call__(self, batch: Any) -> Any:
+        return batch

@@ -1,0 +1,129 @@
+"""Calls an optimizer's fused kernel directly. The Python round it takes four times as long."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from autotune.runtime import private
+from autotune.runtime.snapshot import Snapshot
+from autotune.runtime.step import optimizers
+
+_SGD_OPTIONS = ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")
+
+
+class OptimizerSnapshot:
+    """Whether an optimizer still has the same groups, parameters and state, where they were."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._groups, self._state = optimizer.param_groups, optimizer.state
+        self._lists = [(group, group["params"]) for group in self._groups]
+        views = [self._groups, self._state.values(), *(params for _, params in self._lists)]
+        self._snapshot = Snapshot([*views, *(state.values() for state in self._state.values())])
+        tensors = optimizers.parameters(optimizer)
+        self.active = [p for p in tensors if p.grad is not None]
+        self._idle = [p for p in tensors if p.grad is None]
+        self._places = list(map(Tensor.data_ptr, self.active))
+        self._strides = list(map(Tensor.stride, self.active))
+
+    def gradients(self) -> list[Tensor] | None:
+        """Of the active parameters. None if anything has changed."""
+        optimizer, active = self._optimizer, self.active
+        gradients: list[Any] = [p.grad for p in active]
+        try:
+            same = (
+                optimizer.param_groups is self._groups
+                and optimizer.state is self._state
+                and all(group["params"] is params for group, params in self._lists)
+                and self._snapshot.holds()
+                and list(map(Tensor.data_ptr, active)) == self._places
+                and list(map(Tensor.stride, active)) == self._strides
+                and list(map(Tensor.stride, gradients)) == self._strides
+                and not (self._idle and any(p.grad is not None for p in self._idle))
+            )
+        except (TypeError, RuntimeError):  # a gradient is None, or sparse
+            return None
+        return gradients if same else None
+
+
+class DirectKernel:
+    """Made after a real `optimizer.step()`, which has created the state."""
+
+    @staticmethod
+    def suits(optimizer: Optimizer) -> bool:
+        return (
+            type(optimizer) in (Adam, AdamW, SGD)
+            and not optimizers.why_not_fused(optimizer)
+            and all(
+                len({(p.device, p.dtype) for p in group["params"]}) <= 1
+                and not any(isinstance(v, Tensor) for v in (group["lr"], *group.get("betas", ())))
+                for group in optimizer.param_groups
+            )
+        )
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._sgd = optimizer, isinstance(optimizer, SGD)
+        self._kernels: Any = {n: private.fused_kernel(n) for n in optimizers.KERNELS.values()}
+        self._plans: list[tuple[Any, ...]] = []
+        for group in optimizer.param_groups:
+            optimizers.lay_out(optimizer, group, True)
+            if active := [p for p in group["params"] if p.grad is not None]:
+                states = [optimizer.state.get(p, {}) for p in active]
+                self._plans.append((group, active, self._state_lists(states), _one_counter(states)))
+        self._snapshot = OptimizerSnapshot(optimizer)
+
+    def _state_lists(self, states: list[dict[str, Any]]) -> list[list[Tensor]]:
+        names = ("momentum_buffer",) if self._sgd else ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+        return [[s[name] for s in states if s.get(name) is not None] for name in names]
+
+    def step(self) -> bool:
+        """False, with nothing changed, if the optimizer is no longer as it was."""
+        grads = self._snapshot.gradients()
+        if grads is None:
+            return False
+        option = "momentum" if self._sgd else "amsgrad"  # which decides what state there is
+        for group, _, state, _ in self._plans:
+            if bool(group[option]) != bool(state[-1]) or group.get("dampening"):
+                return False
+        with private.without_autograd():
+            for group, active, state, counter in self._plans:
+                own, grads = grads[: len(active)], grads[len(active) :]
+                if self._sgd:
+                    options = {name: group[name] for name in _SGD_OPTIONS}
+                    self._kernels["sgd"](active, own, *state, is_first_step=False, **options)
+                else:
+                    self._adam_step(group, active, own, state, counter)
+        # So that autograd still notices a weight that changed under a pending backward pass.
+        torch.autograd.graph.increment_version(self._snapshot.active)
+        private.mark_stepped(self._optimizer)
+        return True
+
+    def _adam_step(self, group: Any, active: Any, grads: Any, state: Any, counter: Any) -> None:
+        counts, steps = counter
+        counts += 1
+        self._kernels["adamw" if group["decoupled_weight_decay"] else "adam"](
+            active,
+            grads,
+            *state,
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=group["amsgrad"],
+            maximize=group["maximize"],
+        )
+
+
+def _one_counter(states: Sequence[dict[str, Any]]) -> tuple[Any, list[Tensor]] | None:
+    """Make the step counts views of one tensor, so that one addition advances them all."""
+    if "step" not in states[0]:
+        return None
+    counts = torch.stack([state["step"] for state in states])
+    for state, count in zip(states, counts):
+        state["step"] = count
+    return counts.numpy() if counts.is_cpu else counts, [state["step"] for state in states]

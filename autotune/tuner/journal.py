@@ -1,0 +1,74 @@
+"""The file behind a study, in the format of Optuna's JournalFileBackend."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from optuna.storages.journal import BaseJournalBackend
+
+from autotune.errors import ConfigError
+
+
+class Journal(BaseJournalBackend):
+    """The study runs from memory, so that a full disk costs the file and not the search."""
+
+    def __init__(self, logs: list[dict[str, Any]] | None = None) -> None:
+        self._logs = logs or []
+        self._path: Path | None = None
+        self.problem = ""
+
+    @classmethod
+    def read(cls, path: Path) -> "Journal":
+        *lines, _ = path.read_bytes().split(b"\n")  # a killed search may have left half a line
+        return cls([json.loads(line) for line in lines])
+
+    def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
+        return self._logs[log_number_from:]
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        lines = [json.dumps(log, separators=(",", ":")) for log in logs]
+        self._logs += map(json.loads, lines)
+        if self._path:
+            with self._writing(self._path), self._path.open("a") as file:
+                file.writelines(f"{line}\n" for line in lines)
+
+    def save_to(self, path: Path) -> None:
+        """Replaces the file in one step, and appends to it from then on."""
+        self._path, scratch = path, Path(f"{path}.new")
+        with self._writing(path):
+            scratch.write_text("".join(f"{json.dumps(log)}\n" for log in self._logs))
+            scratch.replace(path)
+        with suppress(OSError):
+            scratch.unlink()
+
+    @contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._path = None
+            self.problem = (
+                f"{path.name} cannot be written ({error.strerror}), so --resume will not find "
+                "every trial. Make room, or choose another folder with -o."
+            )
+
+
+@contextmanager
+def sole_writer(output: Path) -> Iterator[None]:
+    """The system releases the lock when a search is killed."""
+    lock = FileLock(output.with_name(f".{output.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ConfigError(
+            f"{output}: another search is writing it. Wait, or choose another file with -o."
+        ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
