@@ -22,6 +22,7 @@ class Cause(enum.StrEnum):
     OTHER = enum.auto()
     BAD_CONFIG = enum.auto()
     STATEFUL_DATASET = enum.auto()
+    NEEDS_GRADIENT = enum.auto()
     UNPICKLABLE = enum.auto()
     NO_HEADROOM = enum.auto()
     NO_COMPILER = enum.auto()

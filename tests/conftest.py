@@ -4,8 +4,11 @@ from functools import partial
 import jobs
 import pytest
 import torch
+from graph_double import GraphDouble
 
+from autotune import Settings
 from autotune.runtime import process
+from autotune.runtime.capture import cuda_graphs
 
 # Threads that spin on a busy core would slow every process that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -30,3 +33,29 @@ def clean_process(monkeypatch):
 @pytest.fixture
 def workload(tmp_path, monkeypatch):
     return partial(jobs.workload, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def double(monkeypatch):
+    """Settings for a CUDA Graph that runs on the CPU."""
+    monkeypatch.setattr(cuda_graphs, "CudaGraph", GraphDouble)
+    monkeypatch.setattr(process, "usable", lambda settings: settings)
+    return Settings(cuda_graph=True)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("traced", marks=pytest.mark.slow),
+        "double",
+        *(
+            pytest.param(f"cuda_{mode}", marks=pytest.mark.cuda)
+            for mode in ("none", "traced", "default")
+        ),
+    ]
+)
+def recorder(request):
+    if request.param == "double":
+        return request.getfixturevalue("double")
+    if request.param == "traced":
+        return Settings(compile="traced")
+    return Settings(device="cuda", cuda_graph=True, compile=request.param.removeprefix("cuda_"))

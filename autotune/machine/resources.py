@@ -74,7 +74,7 @@ def usable_memory(root: Path = ROOT) -> tuple[int, int]:
     return min(total for total, _ in limits), max(0, min(free for _, free in limits))
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     for line in info.read_text().splitlines() if info.exists() else []:
         if line.startswith("model name"):
@@ -89,7 +89,7 @@ def gpu_names() -> list[str]:
 def inspect() -> Machine:
     total, free = usable_memory()
     return Machine(
-        cpu=_cpu_name(),
+        cpu=cpu_name(),
         cores=usable_cores(),
         memory_bytes=total,
         free_bytes=free,
@@ -104,7 +104,7 @@ def inspect() -> Machine:
 def identity() -> dict[str, Any]:
     """What must stay the same for a measured speed to hold."""
     return {
-        "cpu": _cpu_name(),
+        "cpu": cpu_name(),
         "cores": usable_cores(),
         "memory_gib": round(usable_memory()[0] / 2**30),
         "gpu": ", ".join(sorted(set(gpu_names()))) or "none",

@@ -1,5 +1,6 @@
 """Private torch APIs. Dynamo's and Inductor's are in `capture/dynamo.py` and `kernels.py`."""
 
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -59,7 +60,7 @@ def step_is_observed(optimizer: Optimizer) -> bool:
         or _OPTIMIZERS._global_optimizer_pre_hooks
         or _OPTIMIZERS._global_optimizer_post_hooks
         or not is_torchs(optimizer.__dict__.get("step"))
-        or not is_torchs(type(optimizer).step)
+        or not _is_torchs_method(type(optimizer).step)
     )
 
 
@@ -72,6 +73,9 @@ def is_torchs(function: Any) -> bool:
             return False
         function = getattr(function, "__wrapped__", None)
     return True
+
+
+_is_torchs_method = functools.cache(is_torchs)
 
 
 def before_each_group(optimizer: Any, prepare: Callable[[dict[str, Any]], None]) -> None:

@@ -30,6 +30,7 @@ _STANDARD = sysconfig.get_path("stdlib")
 @functools.cache
 def is_users(filename: str) -> bool:
     installed = "site-packages" in filename or "dist-packages" in filename
+    installed = installed or "torchinductor_" in filename
     return not (installed or filename.startswith((_STANDARD, *_PLUMBING)))
 
 

@@ -105,7 +105,7 @@ def _field(batch: Any, name: str | int) -> Any:
         )
     except (LookupError, AttributeError, TypeError):
         raise ConfigError(
-            f"keep_on_host: a batch has no field {name!r}. Give a key, a name, or a position from 0."
+            f"keep_on_host: a batch has no field {name!r}. Give a key, a name or a position."
         ) from None
 
 

@@ -17,12 +17,12 @@ from autotune import ConfigError, Settings, tuned
 from autotune.probes import questions
 from autotune.probes.answers import answer
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 TRAIN = """
 import sys, time, torch
 from helper import WIDTH
-
-pytestmark = pytest.mark.slow
 
 assert len(sys.argv) == 1
 

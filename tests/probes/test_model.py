@@ -101,12 +101,11 @@ def counting(model, batch):
 )
 def test_python_state_that_a_trace_would_freeze_is_named_by_line(workload, step):
     work = workload(step=step)
-    assert "test_model.py:" in answer(work, questions.InspectStep(BASELINE)).no_recording
     with (
         pytest.raises(Rejected, match=r"test_model\.py:"),
         pytest.warns(match="Tracing is off"),
     ):
-        compare(work, compile="traced")
+        answer(work, questions.Time(BASELINE.replace(compile="traced"), 0.5))
 
 
 def normalised():
@@ -207,3 +206,27 @@ def test_a_plateau_scheduler_gets_the_held_out_loss(workload):
     work.new_model, work.optimizer = lambda: model, lambda *_: optimizer
     losses = [loss for _, loss in train(work).points]
     assert losses[-1] < optimizer.made.best < losses[0]
+
+
+def test_dropout_never_excuses_a_difference_where_both_sides_draw_alike(workload, monkeypatch):
+    def other_masks(model, batch):
+        if torch.is_autocast_enabled("cpu") and model[1].p:
+            torch.rand(100)
+        return regress(model, batch)
+
+    work = workload(
+        model=lambda: nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 1)),
+        step=other_masks,
+    )
+    assert "off the baseline's" in compare(work, autocast="bf16")
+
+
+def training_only(model, batch):
+    assert model.training
+    return regress(model, batch)
+
+
+def test_a_model_that_is_built_in_eval_mode_trains_in_train_mode(workload):
+    work = workload(model=lambda: mlp().eval(), step=training_only)
+    assert answer(work, questions.InspectStep(BASELINE)).operations
+    assert compare(work, fused_optimizer=True) == ""

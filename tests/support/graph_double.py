@@ -37,13 +37,15 @@ class Tape(TorchDispatchMode):
         masked = op is aten.index.Tensor and any(t.dtype == torch.bool for t in tensors(args[1]))
         if masked or op.overloadpacket in WAITS:
             raise RuntimeError(f"{op} is not permitted while capturing")
+        if torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
         inputs = tensors((args, kwargs))
         copies = [tensor.clone() for tensor in inputs]
         result = op(*args, **kwargs)
-        self.before += [(t, c) for t, c in zip(inputs, copies) if not torch.equal(t, c)]
+        self.before += [(t.detach(), c) for t, c in zip(inputs, copies) if not torch.equal(t, c)]
         if op is aten.lift_fresh.default:
             self.calls.append((torch.clone, copies, {}, [result.detach()]))
-        elif op.namespace == "aten" and not op.is_view:
+        elif op.namespace not in ("profiler", "prim") and not op.is_view:
             held = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
             self.calls.append((op, *held, [t.detach() for t in tensors(result)]))
         return result

@@ -13,10 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import config, eval_frame
+from torch._dynamo import config, eval_frame, exc
 from torch._dynamo.exc import TorchDynamoException as TorchDynamoException
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.misc import RandomVariable
 from torch.fx import GraphModule, Node
 
+from autotune.runtime import source
 from autotune.runtime.capture import refusals
 from autotune.runtime.capture.refusals import Unrecordable
 
@@ -30,6 +33,7 @@ OPTIONS: dict[str, Any] = {
     "assume_dunder_attributes_remain_unchanged": False,
     "use_numpy_random_stream": True,  # or NumPy's draws would become torch's
 }
+_find_entries = getattr(eval_frame, "_debug_get_cache_entry_list", None)
 _RECORDING_OPTIONS = {
     "allow_rnn": True,
     "record_runtime_overhead": False,
@@ -38,9 +42,47 @@ _RECORDING_OPTIONS = {
 }
 
 
-def options(**more: Any) -> Any:
-    """A context manager, and a decorator."""
-    return config.patch({k: v for k, v in (OPTIONS | more).items() if hasattr(config, k)})
+def _break_graph(why: str) -> None:
+    exc.unimplemented(gb_type=why, context="", explanation=why, hints=[])
+
+
+def _refuse_generator(*_: Any, **__: Any) -> None:
+    """Dynamo would keep one generator's state, or one shuffle's order, for ever."""
+    _break_graph("it uses Python's random generator")
+
+
+def _call_unless_memoised(wrapper: Any, *arguments: Any, **named: Any) -> Any:
+    """Dynamo would ignore the memo, and compute anew what eager Python looks up."""
+    code = getattr(getattr(wrapper.wrapper_obj, "__wrapped__", None), "__code__", None)
+    if hasattr(wrapper.wrapper_obj, "cache_info") and code and source.is_users(code.co_filename):
+        _break_graph("it calls a memoised function")
+    return _call_wrapper(wrapper, *arguments, **named)
+
+
+_call_wrapper = WrapperUserFunctionVariable.call_function
+_make_generator = RandomVariable.__init__
+
+
+@contextmanager
+def strict(**more: Any) -> Iterator[None]:
+    """Dynamo, without the shortcuts that would change the model."""
+    variables: Any = RandomVariable, WrapperUserFunctionVariable
+    variables[0].__init__, variables[1].call_function = _refuse_generator, _call_unless_memoised
+    try:
+        with config.patch({k: v for k, v in (OPTIONS | more).items() if hasattr(config, k)}):
+            yield
+    finally:
+        variables[0].__init__, variables[1].call_function = _make_generator, _call_wrapper
+
+
+def compile(function: Any, **options: Any) -> Any:
+    """A process's first torch.compile turns off the checks of all distributions. Ours does not."""
+    validates = torch.distributions.Distribution._validate_args
+    compiled = torch.compile(function, **options)
+    if validates and not torch.distributions.Distribution._validate_args:
+        torch.distributions.Distribution.set_default_validate_args(True)
+        eval_frame.TorchPatcher.patch.cache_clear()  # so that the user's own still does
+    return compiled
 
 
 def as_in_a_fresh_script(ragged: bool) -> None:
@@ -86,7 +128,7 @@ def _leaving_no_mark() -> Iterator[None]:
     """Dynamo's code draws from `random` before it calls the graph, and feeds it the numbers."""
     state = random.getstate()
     try:
-        with warnings.catch_warnings(action="ignore"), options(**_RECORDING_OPTIONS):
+        with warnings.catch_warnings(action="ignore"), strict(**_RECORDING_OPTIONS):
             yield
     finally:
         random.setstate(state)
@@ -115,9 +157,7 @@ class Guarded:
 
         self._run: Any = stop
         with _leaving_no_mark():
-            self._compiled = torch.compile(
-                entry, backend=compile_graph, fullgraph=True, dynamic=False
-            )
+            self._compiled = compile(entry, backend=compile_graph, fullgraph=True, dynamic=False)
             try:
                 self._compiled(function, arguments)
             except _Captured:
@@ -130,8 +170,7 @@ class Guarded:
             raise found[0]
         self.run = self._run = found[0]
         self._guards: Any = None
-        find = getattr(eval_frame, "_debug_get_cache_entry_list", None)
-        if find and (entries := find(entry)):
+        if _find_entries and (entries := _find_entries(entry)):
             # torch.compile's wrappers would add half to the smallest models' step.
             code, self._guards, scope = entries[0].code, entries[0].guard_manager, entry.__globals__
             scope |= {name: self.run for name in code.co_names if name.startswith("__compiled_fn")}

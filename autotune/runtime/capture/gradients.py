@@ -43,16 +43,17 @@ class Pending:
         """The tensors whose ids are in `borrowers` may get a gradient that is overwritten later."""
         gradients, self.gradients, inputs = self.gradients, None, self._inputs
         assert gradients is not None
-        owners = [inputs[index] for index in self._recording.owners]
+        owners = list(map(inputs.__getitem__, self._recording.owners))
         if not self._recording.delivery.is_direct(owners):
             torch.autograd.backward(
                 owners, [g.clone() for g in gradients] if self.static else gradients
             )
             return
+        static = self.static
         for owner, gradient in zip(owners, gradients):
             if owner.grad is not None:
                 owner.grad.add_(gradient)
-            elif self.static and id(owner) not in borrowers:
+            elif static and id(owner) not in borrowers:
                 owner.grad = gradient.clone()
             else:
                 owner.grad = gradient

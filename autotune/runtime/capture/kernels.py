@@ -1,8 +1,12 @@
 """Compiles a function of tensors into kernels, with no Python or autograd left in it.
 
-The project's private Inductor and tracing APIs are all here.
+The project's private Inductor and tracing APIs are here and in `stored.py`.
 """
 
+import hashlib
+import logging
+import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest.mock import patch
@@ -11,10 +15,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from autotune.machine import resources
 from autotune.runtime import private
+from autotune.runtime.capture import stored
 
 Function = Callable[..., Sequence[Tensor]]
-_built: dict[Any, Function] = {}  # a search, or a cross-validation, builds one trace many times
+_SMALL_PRODUCT = 2**16  # multiplications, which take about as long as the call
+aten = torch.ops.aten
+_built: dict[str, Function] = {}  # a search, or a cross-validation, builds one trace many times
 
 
 def options(mode: str) -> dict[str, Any]:
@@ -26,6 +34,20 @@ def options(mode: str) -> dict[str, Any]:
     return {**chosen, "fallback_random": True}
 
 
+def _thin_product(left: Tensor, right: Tensor) -> Any:
+    """A call into BLAS costs more than such a product, which as a sum joins the kernel beside it."""
+    sizes = (*left.shape, right.shape[1])
+    thin = min(sizes) == 1 and math.prod(sizes) <= _SMALL_PRODUCT
+    if not (thin and left.is_cpu and left.dtype == torch.float32):
+        return NotImplemented
+    return (left[:, :, None] * right[None]).sum(1)
+
+
+def _thin_sum(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
+    product = NotImplemented if factors else _thin_product(left, right)
+    return product if product is NotImplemented else product + bias
+
+
 def trace(function: Function, inputs: Sequence[Tensor]) -> GraphModule:
     """On fake tensors, so that nothing runs, and reading a value raises."""
     from torch._subclasses import FakeTensorMode
@@ -34,34 +56,59 @@ def trace(function: Function, inputs: Sequence[Tensor]) -> GraphModule:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(tensor) for tensor in inputs]
     with mode:
-        return make_fx(function)(*fakes)
+        return make_fx(function, {aten.mm.default: _thin_product, aten.addmm.default: _thin_sum})(
+            *fakes
+        )
 
 
-def build(graph: GraphModule, inputs: list[Tensor], mode: str) -> Function:
-    """Runs the kernels once. They check strides, which some operations mispredict."""
-    from torch import _inductor
-
+def key_of(graph: GraphModule, inputs: list[Tensor], mode: str) -> str:
+    """Of all that the compiled code depends on."""
     layout = [(t.shape, t.stride(), t.dtype, t.device) for t in inputs]
-    constants = [repr(t.tolist()) for t in (*graph.buffers(), *graph.parameters())]
-    key = (graph.code, *layout, *constants, mode, torch.get_num_threads(), private.tf32())
+    constants = [(t.dtype, t.tolist()) for t in (*graph.buffers(), *graph.parameters())]
+    flags = torch.get_num_threads(), private.tf32(), torch.are_deterministic_algorithms_enabled()
+    machine = torch.__version__, sys.version, resources.cpu_name()
+    return hashlib.sha256(
+        repr((graph.code, layout, constants, mode, flags, machine)).encode()
+    ).hexdigest()
+
+
+def is_ready(key: str) -> bool:
+    return key in _built or stored.path_of(key).exists()
+
+
+def build(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> Function:
+    """Runs the kernels once, checking the strides, which some operations mispredict."""
     if key not in _built:
         with private.without_autocast():  # the trace has its own casts
-            built: Any = _inductor.compile(graph, list(inputs), options(mode))
-            _built[key] = _unwrapped(built, inputs)
+            if loaded := stored.load(key):
+                with private.without_autograd():
+                    loaded[0](list(inputs))
+                kernels = loaded[1]
+            else:
+                kernels = _compile(graph, inputs, mode, key)
+
+        def run(*tensors: Tensor) -> Any:
+            with private.without_autograd(), private.without_autocast():
+                return kernels(list(tensors))
+
+        _built[key] = run
     return _built[key]
 
 
-def _unwrapped(built: Callable[..., Any], inputs: list[Tensor]) -> Function:
+def _compile(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> stored.Kernels:
     """The kernels alone, if a run shows that torch's wrappers only pass tensors to and fro.
 
     The wrappers take a tenth of the smallest models' step.
     """
+    from torch import _inductor
     from torch._inductor.output_code import CompiledFxGraph
 
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # that it finds no CUDA
+    built: Any = _inductor.compile(graph, list(inputs), options(mode))
     call, called, passed = CompiledFxGraph.__call__, [], []
 
     def observed(code: Any, given: list[Any]) -> Any:
-        called.append(code.current_callable)
+        called.append(code)
         passed.extend(given)
         results = call(code, given)
         passed.extend(results)
@@ -69,11 +116,9 @@ def _unwrapped(built: Callable[..., Any], inputs: list[Tensor]) -> Function:
 
     with patch.object(CompiledFxGraph, "__call__", observed):
         outside = [*inputs, *built(*inputs)]
-    plain = len(called) == 1 and list(map(id, passed)) == list(map(id, outside))
-    kernels = called[0] if plain else lambda tensors: built(*map(Tensor.detach, tensors))
-
-    def run(*tensors: Tensor) -> Any:
-        with private.without_autograd(), private.without_autocast():
-            return kernels(list(tensors))
-
-    return run
+    if len(called) != 1 or list(map(id, passed)) != list(map(id, outside)):
+        return lambda tensors: built(*map(Tensor.detach, tensors))
+    kernels: stored.Kernels = called[0].current_callable
+    if not called[0].constants and all(tensor.is_cpu for tensor in inputs):
+        stored.save(key, kernels)
+    return loaded[1] if (loaded := stored.load(key)) else kernels

@@ -175,7 +175,9 @@ class Recording:
     def _compile(self, given: Sequence[Tensor], inputs: list[Tensor]) -> Any:
         self._function: Any = self._joint
         if self._mode != "none":
-            self._function = kernels.build(kernels.trace(self._joint, inputs), inputs, self._mode)
+            graph = kernels.trace(self._joint, inputs)
+            key = kernels.key_of(graph, inputs, self._mode)
+            self._function = kernels.build(graph, inputs, self._mode, key)
         if self._graphs is None:
             return self._function
         self._copied = {i for i, seen in enumerate(self._seen) if seen() is not given[i]}

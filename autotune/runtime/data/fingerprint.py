@@ -323,6 +323,7 @@ class Fingerprint:
             state |= {name: value for name, value in held.items() if name not in skipped}
             self._view(_Names(held, [*state]) if skipped else held.values(), len(state) + 1)
             self._namespaces.append((held, dict(held)))
+            self._view(_Kind(item), 1)
         elif not state and not isinstance(item, tuple):
             return kind, self._reduced(item)
         return kind, *state, *state.values()
@@ -401,6 +402,14 @@ class _Cells:
     def get(self, index: str) -> Any:
         cell = self._cells[int(index)]
         return None if cell == types.CellType() else cell.cell_contents
+
+
+class _Kind:
+    def __init__(self, item: Any) -> None:
+        self._item = [item]
+
+    def __iter__(self) -> Iterator[type]:
+        return map(type, self._item)
 
 
 class _Length:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from autotune.errors import warn
+from autotune.errors import Cause, warn
 from autotune.runtime import private, tree
 from autotune.runtime.data import stores
 from autotune.runtime.data.cache import Cache, Encoder, Unfit
@@ -103,6 +103,8 @@ class Reader:
 
     def _stop_caching(self, problem: str) -> None:
         self.cache, self.cache_problem = None, problem
+        if getattr(problem, "cause", None) is Cause.NEEDS_GRADIENT:  # nor would a worker
+            self.settings = self.settings.replace(num_workers=0)
         self._generation += 1
         self._changes.forget()
         warn(

@@ -10,7 +10,9 @@ from autotune.runtime.data import generators
 from autotune.runtime.data.fingerprint import Fingerprint
 
 STATEFUL = Reason("reading it changes its own state", Cause.STATEFUL_DATASET)
-NEEDS_GRADIENT = "its samples need a gradient, which a copy would not pass on"
+NEEDS_GRADIENT = Reason(
+    "its samples need a gradient, which a copy would not pass on", Cause.NEEDS_GRADIENT
+)
 _READING_PER_LOOK = 20  # so that fingerprints take a twentieth of the time
 
 

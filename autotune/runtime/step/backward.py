@@ -14,6 +14,7 @@ from autotune.runtime import tree
 from autotune.runtime.capture import kernels, refusals
 from autotune.runtime.capture.replay import Replay
 from autotune.runtime.process import autocast_arguments, device_of
+from autotune.runtime.step import optimizers
 from autotune.settings import Settings
 
 Step = Callable[[Any, Any], Any]
@@ -92,20 +93,21 @@ def forward(step: Step, model: nn.Module, batch: Any, cast: Any, scale: Tensor |
     loss = loss_of(output)
     if type(output) is dict:
         output = {k: v.detach() if isinstance(v, Tensor) else v for k, v in output.items()}
-    elif output is loss:
-        output = loss.detach()
-    return loss if scale is None else loss * scale, output
+    if scale is None:
+        return loss, output
+    return loss * scale, loss.detach() if output is loss else output
 
 
 class Backward:
     """Adds one batch's gradients to the parameters, and returns the step's result, detached."""
 
     def __init__(
-        self, model: nn.Module, step: Step, settings: Settings, scaler: Any, records: bool = True
+        self, model: nn.Module, step: Step, settings: Settings, updater: Any, records: bool = True
     ) -> None:
-        self._model, self._step, self._scaler = model, step, scaler
+        self._model, self._step, self._updater = model, step, updater
         self._cast = autocast_arguments(settings)
-        self._one = torch.ones((), device=device_of(settings))
+        self._share = torch.tensor(1 / settings.accumulate, device=device_of(settings))
+        self._accumulates, self._first = settings.accumulate > 1, True
         self._compiled: Step | None = None
         self._size = 0
         self._problem = ""
@@ -116,17 +118,18 @@ class Backward:
         if settings.compile in ("default", "max-autotune"):
             from autotune.runtime.capture import dynamo
 
-            compiled = torch.compile(
+            compiled = dynamo.compile(
                 dynamo.own_copy(_call), options=kernels.options(settings.compile)
             )
-            self._compiled = partial(dynamo.options()(compiled), step)
+            self._compiled = partial(dynamo.strict()(compiled), step)
 
     @property
     def problem(self) -> str:
         return self._problem or (self.replay.problem if self.replay else "")
 
     def __call__(self, batch: Any) -> Any:
-        scale = self._scaler.scale(self._one) if self._scaler else None
+        scaler = self._updater and self._updater.scaler
+        scale = scaler.scale(self._share) if scaler else self._share if self._accumulates else None
         arguments = self._step, self._model, batch, self._cast, scale
         if self.replay and (replayed := self.replay(forward, arguments)):
             _, output, pending = replayed
@@ -135,12 +138,25 @@ class Backward:
             output = self._run_compiled(arguments)
         else:
             output = self._run(*arguments)
-        return output if isinstance(output, Tensor) else tree.mapped(_settled, output)
+        return output.detach() if isinstance(output, Tensor) else tree.mapped(_settled, output)
 
     def _run(self, *arguments: Any) -> Any:
         loss, output = forward(*arguments)
+        if self._first and self._updater and self._updater.scaler:
+            loss = self._unless_others_need_gradients(loss)
+        self._first = False
         loss.backward()
         return output
+
+    def _unless_others_need_gradients(self, scaled: Tensor) -> Tensor:
+        """Only the optimizer's gradients are ever unscaled."""
+        ours = set(map(id, optimizers.parameters(self._updater.optimizer)))
+        if all(id(leaf) in ours for leaf in leaves_of(scaled)):
+            return scaled
+        scale, self._updater.scaler, self._cast = self._updater.scaler.get_scale(), None, None
+        self._problem = "fp16 would scale the gradient of a tensor that is not the optimizer's"
+        warn(f"Autocast is off: {self._problem}. Use `autocast: bf16`.")
+        return scaled / scale
 
     def _run_compiled(self, arguments: tuple[Any, ...]) -> Any:
         from autotune.runtime.capture.dynamo import TorchDynamoException
@@ -157,6 +173,16 @@ class Backward:
         self._compiled, self._problem = None, problem
         warn(f"torch.compile is off: {problem}. The step runs eagerly.")
         return output
+
+
+def leaves_of(loss: Tensor) -> list[Tensor]:
+    """The tensors that its backward pass gives a gradient."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]
 
 
 def _settled(tensor: Tensor) -> Tensor:

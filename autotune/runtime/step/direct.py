@@ -1,6 +1,7 @@
 """Calls an optimizer's fused kernel directly. The Python round it takes four times as long."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,38 +15,53 @@ from autotune.runtime.step import optimizers
 _SGD_OPTIONS = ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")
 
 
+class _Parameters:
+    """A live view of each group's list."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        self._groups = groups
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(itemgetter("params"), self._groups)
+
+
 class OptimizerSnapshot:
     """Whether an optimizer still has the same groups, parameters and state, where they were."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._groups, self._state = optimizer.param_groups, optimizer.state
-        self._lists = [(group, group["params"]) for group in self._groups]
-        views = [self._groups, self._state.values(), *(params for _, params in self._lists)]
+        lists = [group["params"] for group in self._groups]
+        views = [self._groups, self._state.values(), _Parameters(self._groups), *lists]
         self._snapshot = Snapshot([*views, *(state.values() for state in self._state.values())])
         tensors = optimizers.parameters(optimizer)
         self.active = [p for p in tensors if p.grad is not None]
         self._idle = [p for p in tensors if p.grad is None]
         self._places = list(map(Tensor.data_ptr, self.active))
+        self._contiguous = all(map(Tensor.is_contiguous, self.active))
         self._strides = list(map(Tensor.stride, self.active))
+
+    def _laid_out_alike(self, tensors: list[Tensor]) -> bool:
+        try:
+            if self._contiguous:  # which is quicker to ask
+                return all(map(Tensor.is_contiguous, tensors))
+            return list(map(Tensor.stride, tensors)) == self._strides
+        except (TypeError, RuntimeError):  # a gradient is None, or sparse
+            return False
 
     def gradients(self) -> list[Tensor] | None:
         """Of the active parameters. None if anything has changed."""
         optimizer, active = self._optimizer, self.active
         gradients: list[Any] = [p.grad for p in active]
-        try:
-            same = (
-                optimizer.param_groups is self._groups
-                and optimizer.state is self._state
-                and all(group["params"] is params for group, params in self._lists)
-                and self._snapshot.holds()
-                and list(map(Tensor.data_ptr, active)) == self._places
-                and list(map(Tensor.stride, active)) == self._strides
-                and list(map(Tensor.stride, gradients)) == self._strides
-                and not (self._idle and any(p.grad is not None for p in self._idle))
-            )
-        except (TypeError, RuntimeError):  # a gradient is None, or sparse
-            return None
+        same = (
+            optimizer.param_groups is self._groups
+            and optimizer.state is self._state
+            and self._snapshot.holds()
+            and list(map(Tensor.data_ptr, active)) == self._places
+            and self._laid_out_alike(active)
+            and self._laid_out_alike(gradients)
+            and not (self._idle and any(p.grad is not None for p in self._idle))
+        )
         return gradients if same else None
 
 

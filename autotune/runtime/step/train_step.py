@@ -42,7 +42,7 @@ class TrainStep:
                     "CUDA Graphs and tracing are off: they are not used under "
                     "DistributedDataParallel. Search under torchrun for the best settings there."
                 )
-        self._backward = Backward(model, step, settings, self._updater.scaler, records)
+        self._backward = Backward(model, step, settings, self._updater, records)
         self.replay = self._backward.replay
         if settings.cuda_graph and settings.accumulate == 1:
             self._backward.borrowers = self._updater.zeroed

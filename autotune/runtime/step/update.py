@@ -31,7 +31,7 @@ class Updater:
         self.optimizer, self._clip_norm, self.device = optimizer, clip_norm, device
         self._adapter = optimizers.Adapter(optimizer, model, settings.fused_optimizer)
         self._groups = len(optimizer.param_groups)
-        self._warmup_steps = settings.warmup_steps
+        self._warmup_steps, self._accumulate = settings.warmup_steps, settings.accumulate
         self._records = settings.cuda_graph and settings.accumulate == 1
         self._recorded: RecordedUpdate | None = None
         self._last_gradient: weakref.ref[Tensor] | None = None
@@ -48,8 +48,8 @@ class Updater:
         if len(groups) != self._groups or (self.scaler and not self._recorded):
             self._adapter.adapt(self.optimizer)  # a scaler asks beforehand whether it is fused
             self._groups = len(groups)
-        if batches > 1 and (gradients := self.gradients()):
-            private.foreach_div_(gradients, batches)
+        if batches < self._accumulate and (gradients := self.gradients()):
+            private.foreach_div_(gradients, batches / self._accumulate)
         if self._records and self._replayed():
             pass
         elif self.updates < self._warmup_steps:

@@ -9,28 +9,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from graph_double import GraphDouble
 from torch import nn
 from torch.optim import lr_scheduler
 
 import autotune
-from autotune.runtime import process
 from autotune.runtime.capture import cuda_graphs, kernels
 
-WAYS = {
-    "traced": {"compile": "traced"},
-    "double": {"cuda_graph": True},
-    "cuda": {"cuda_graph": True, "device": "cuda"},
-    "cuda_traced": {"cuda_graph": True, "device": "cuda", "compile": "traced"},
-}
 
-
-@pytest.fixture(params=[pytest.param(w, marks=[pytest.mark.cuda] * ("cuda" in w)) for w in WAYS])
-def settings(request, monkeypatch):
-    if request.param == "double":
-        monkeypatch.setattr(cuda_graphs, "CudaGraph", GraphDouble)
-        monkeypatch.setattr(process, "usable", lambda settings: settings)
-    return autotune.Settings(fused_optimizer=True, lr=0.01, **WAYS[request.param])
+@pytest.fixture
+def settings(recorder):
+    return recorder.replace(fused_optimizer=True, lr=0.01)
 
 
 def mlp():
@@ -190,7 +178,7 @@ def test_clearing_the_state_and_adding_a_group(settings):
 def test_step_hooks_added_later_run_every_time(settings):
     def hook(run, index):
         if index == 8:
-            clip = lambda *_: nn.utils.clip_grad_value_(run.model.parameters(), 0.01)  # noqa: E731
+            clip = lambda *_: nn.utils.clip_grad_value_(run.model.parameters(), 0.01)
             run.optimizer.register_step_pre_hook(clip)
 
     matches_eager(settings, before=hook)
@@ -309,7 +297,7 @@ def test_results_are_safe_to_keep(settings):
         return {"loss": (output - batch[1]).square().mean(), "bias": model[2].bias}
 
     biases = []
-    keep = lambda run, _: biases.append(copy.deepcopy(run.model[2].bias.detach()))  # noqa: E731
+    keep = lambda run, _: biases.append(copy.deepcopy(run.model[2].bias.detach()))
     run = train(settings, True, step=step, before=keep)
     torch.testing.assert_close([output["bias"] for output in run.losses], biases)
     assert run.step.replay.replays == 22
@@ -328,7 +316,7 @@ def test_a_graph_takes_in_the_update_with_warm_up_and_clipping(settings):
 
 def test_fp16_scales_and_skips_overflows_as_it_does_eagerly(settings):
     half = settings.replace(autocast="fp16")
-    step = lambda model, batch: 40 * regress(model, batch)  # noqa: E731
+    step = lambda model, batch: 40 * regress(model, batch)
     eager = train(half.replace(cuda_graph=False, compile="none"), True, step=step)
     tuned = train(half, True, step=step)
     assert tuned.step.replay.replays > 8

@@ -315,3 +315,15 @@ def test_a_missing_compiler_is_named_and_costs_no_step(tmp_path):
     expected = "-10.0 no working C++ compiler was found. Install g++, or set CXX"
     assert run.stdout.splitlines() == [expected] * 2, run.stderr
     assert run.stderr.count("AutotuneWarning: ") == 2
+
+
+def test_fp16_steps_aside_for_a_tensor_that_the_optimizer_does_not_own():
+    model, _, other, _ = twins()
+    step = make_step(
+        model, optim.SGD(model[2].parameters(), 0), Settings(autocast="fp16"), step=regress
+    )
+    (batch,) = batches(1)
+    with pytest.warns(AutotuneWarning, match="Autocast is off"):
+        step(batch)
+    regress(other, batch).backward()
+    assert_close(model[0].bias.grad, other[0].bias.grad, atol=0.01, rtol=0.01)
