@@ -1,0 +1,1 @@
+"""Runs an unedited script, and attaches to its clock, loaders, optimizers and steps."""

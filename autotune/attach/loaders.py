@@ -1,0 +1,206 @@
+"""The loader seam: `DataLoader.__iter__` times each batch, and reads it with the settings."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from autotune.attach.clock import Clock
+from autotune.attach.patches import Patches
+from autotune.records import DataFacts
+from autotune.runtime import private, source, tree
+from autotune.runtime.data import modes
+from autotune.runtime.data.reader import Reader
+from autotune.runtime.data.transfer import Stay
+from autotune.settings import LOADING, WORKERS, Settings
+
+Vet = Callable[[Any, bool], DataFacts]  # given a loader, and whether to try workers on it
+
+
+def _can_be_handed_over(loader: DataLoader[Any]) -> bool:
+    plain = private.iterates_plainly(loader) and getattr(loader, "in_order", True)
+    return plain and not isinstance(loader.dataset, IterableDataset)
+
+
+class Watched:
+    """One of the script's loaders."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset, self.collate_fn = loader.dataset, loader.collate_fn
+        self.facts: dict[bool, DataFacts] = {}
+        self.reader: Reader | None = None
+        self.batches = self.epochs = 0
+        self.wait_s = self.start_s = 0.0
+        self.shapes: list[list[int]] = []
+        self.adopt(loader)
+
+    def adopt(self, loader: DataLoader[Any]) -> None:
+        self.loader = weakref.ref(loader)
+        self.can_change = _can_be_handed_over(loader)
+        self.line = source.callers_line(sys._getframe())
+        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        self.own = Settings(
+            device="cuda" if loader.pin_memory and torch.cuda.is_available() else "cpu",
+            batch_size=size if isinstance(size, int) and size > 0 else 1,
+            num_workers=loader.num_workers,
+            prefetch_factor=loader.prefetch_factor or None,
+            persistent_workers=bool(loader.persistent_workers),
+            pin_memory=bool(loader.pin_memory),
+        )
+        self.signature = (
+            f"{type(self.dataset).__name__} by {type(loader.sampler).__name__}, in batches of "
+            f"{self.own.batch_size}, with {loader.num_workers} workers"
+        )
+        if self.reader:
+            self.reader.read_from(weakref.proxy(loader))
+
+
+class _Batches:
+    """A DataLoader's iterator. Like that, it goes on with the next batch after an error."""
+
+    def __init__(self, seam: "Loaders", watched: Watched, loader: DataLoader[Any]) -> None:
+        self._seam, self._watched, self._loader = seam, watched, loader
+        began = perf_counter()
+        self._reader = watched.reader if seam.reads(watched) else None
+        if self._reader:
+            self._epoch = self._reader.begin()
+            self._batches: Iterator[Any] = self._reader.serve(*self._epoch)
+        else:
+            self._batches = private.iterate(loader)
+        watched.epochs += 1
+        watched.start_s, self._first = perf_counter() - began, True
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_batches"), name)
+
+    def __next__(self) -> Any:
+        watched, began = self._watched, perf_counter()
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            raise
+        except BaseException as error:
+            if not self._recover(error):
+                raise
+            return next(self)
+        took_s = perf_counter() - began
+        watched.batches += 1
+        watched.wait_s += took_s
+        if self._first:
+            watched.start_s, self._first = watched.start_s + took_s, False
+            if watched.collate_fn is default_collate and not watched.shapes:
+                floats = (t for t in tree.tensors(batch) if t.is_floating_point())
+                watched.shapes = [list(t.shape[1:]) for t in floats]
+        return batch
+
+    def _recover(self, error: BaseException) -> bool:
+        """Whether the batch is to be read again, as the script wrote it."""
+        if not self._reader:
+            return False
+        order = self._epoch[0]
+        assert order
+        failed = isinstance(error, Exception)
+        again = failed and self._seam.drop_changes(self._watched, error)
+        if failed and not again and order.taken:
+            order.served()
+        order.put_back()
+        self._batches = self._reader.serve(*self._epoch)
+        return again
+
+
+class Loaders:
+    def __init__(
+        self, clock: Clock, patches: Patches, drop: Callable[[str, str], None], vet: Vet
+    ) -> None:
+        self._drop, self._vet = drop, vet
+        self.watched: list[Watched] = []
+        self._changes: dict[str, Any] = {}
+        self.may_change = True  # then every epoch has a reader, which can hand it over
+        self.trained_on: str | None = None  # the signature of the loaders that get the workers
+        self.problems: dict[str, str] = {}  # why some loader did not get a setting
+
+        def iterate(loader: DataLoader[Any]) -> Any:
+            if not (patches.active and clock.is_trainer()):
+                return private.iterate(loader)
+            watched = self._find(loader)
+            self._configure(watched)
+            return _Batches(self, watched, loader)
+
+        patches.replace(DataLoader, "__iter__", iterate)
+
+    def _find(self, loader: DataLoader[Any]) -> Watched:
+        """A new loader on the dataset of one that is gone takes over its cache."""
+        for watched in self.watched:
+            if watched.loader() is loader and watched.dataset is loader.dataset:
+                return watched
+        gone = [each for each in self.watched if each.loader() in (None, loader)]
+        same = [
+            each
+            for each in gone
+            if each.dataset is loader.dataset and each.collate_fn is loader.collate_fn
+        ]
+        found = same[0] if same else Watched(loader)
+        found.adopt(loader)
+        self.watched = [*(each for each in self.watched if each not in gone), found]
+        return found
+
+    def facts(self, watched: Watched, workers: bool = False) -> DataFacts:
+        if workers not in watched.facts:
+            watched.facts[workers] = self._vet(watched.loader(), workers)
+        return watched.facts[workers]
+
+    def reads(self, watched: Watched) -> bool:
+        changed = watched.reader and watched.reader.settings != watched.own
+        return watched.can_change and bool(self.may_change or changed)
+
+    def configure(self, changes: dict[str, Any]) -> None:
+        self._changes = {name: value for name, value in changes.items() if name in LOADING}
+        for watched in self.watched:
+            if watched.reader:
+                self._configure(watched)
+
+    def _configure(self, watched: Watched) -> None:
+        loader = watched.loader()
+        if loader is None or not watched.can_change:
+            return
+        trains = self.trained_on in (None, watched.signature)
+        changes = {name: v for name, v in self._changes.items() if trains or name == "cache"}
+        settings = watched.own.replace(**changes)
+        if settings.pin_memory and torch.cuda.is_available():
+            settings = settings.replace(device="cuda")
+        if settings.cache != "none":
+            mode, problem = modes.choose(settings.cache, self.facts(watched))
+            settings = settings.replace(cache=mode)
+            if problem and trains:
+                self.problems["cache"] = problem
+        more = settings.num_workers not in (0, watched.own.num_workers)
+        if more and (problem := self.facts(watched, True).no_workers):
+            settings, self.problems["num_workers"] = settings.taking(watched.own, WORKERS), problem
+        if watched.reader is None:
+            watched.reader = Reader(weakref.proxy(loader), settings, Stay(), False)
+        watched.reader.configure(settings)
+
+    def drop_changes(self, watched: Watched, error: BaseException) -> bool:
+        """After an error in reading. False if the loader was already as the script wrote it."""
+        assert watched.reader
+        changed = watched.reader.settings.changes_from(watched.own).keys() & LOADING
+        last = str(error).strip().rpartition("\n")[2]
+        for name in changed:
+            self._drop(name, f"reading a batch raised {type(error).__name__}: {last:.200}")
+        watched.reader.configure(watched.own)
+        return bool(changed)
+
+    def free_idle_caches(self) -> None:
+        for watched in self.watched:
+            if watched.reader and watched.reader.settings.cache == "none":
+                watched.reader.cache = None

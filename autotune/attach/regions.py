@@ -1,0 +1,43 @@
+"""What the outlined lines call as they run. It imports no torch, since the script may not have."""
+
+import ast
+import builtins
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+TABLE = "_autotune_regions"
+
+
+class Site:
+    """One loss in the script, and the regions that end with it, the longest first."""
+
+    def __init__(self) -> None:
+        self.regions: list[Region] = []
+        self.chosen: Region | None = None
+
+
+class Region:
+    every: ClassVar[list["Region"]] = []
+    # The step seam. It returns a list that holds the region's results, or None to run the lines.
+    handler: ClassVar[Callable[["Region", tuple[Any, ...]], list[Any] | None] | None] = None
+
+    def __init__(self, site: Site, definition: ast.FunctionDef, fed: list[int]) -> None:
+        """`fed` has the positions of the inputs that the region before this one computes first."""
+        self.site, self._definition, self.fed = site, definition, fed
+        self.number, self.on = len(self.every), Region.handler is not None
+        self.function: Any = None
+        self.every.append(self)
+        site.regions.append(self)
+        setattr(builtins, TABLE, self.every)
+
+    def offer(self, *values: Any) -> list[Any] | None:
+        if self.function is None:
+            self._define(sys._getframe(1))
+        return Region.handler and Region.handler(self, values)
+
+    def _define(self, frame: types.FrameType) -> None:
+        code = compile(ast.Module([self._definition], []), frame.f_code.co_filename, "exec")
+        (inner,) = (each for each in code.co_consts if isinstance(each, types.CodeType))
+        self.function = types.FunctionType(inner, frame.f_globals)

@@ -1,0 +1,67 @@
+"""The four seams together: what the script chose itself, and the changes that are in force."""
+
+from typing import Any
+
+import torch
+
+from autotune.attach.clock import Clock
+from autotune.attach.loaders import Loaders, Vet
+from autotune.attach.patches import Patches
+from autotune.attach.steps import Steps
+from autotune.attach.updates import Updates
+from autotune.machine import allocator
+from autotune.runtime import private, process
+from autotune.settings import Settings
+
+
+class Seams:
+    def __init__(self, vet: Vet) -> None:
+        self._patches, self.clock = Patches(), Clock()
+        self.loaders = Loaders(self.clock, self._patches, self.drop, vet)
+        self.updates = Updates(self.clock, self._patches, self.drop)
+        self.steps = Steps(self.clock, self._patches)
+        self.changes: dict[str, Any] = {}
+        self.dropped: dict[str, str] = {}  # each with its reason, for the rest of the run
+        self.keeps_freed_memory = False
+        self._own: dict[str, Any] = {}  # the process's settings, where ours have replaced them
+        self._ours: dict[str, Any] = {}
+
+    def drop(self, name: str, reason: str) -> None:
+        self.dropped.setdefault(name, reason)
+        self.apply(self.changes)
+
+    def apply(self, changes: dict[str, Any]) -> None:
+        """Every other setting goes back to the script's own value."""
+        changes = self.changes = {k: v for k, v in changes.items() if k not in self.dropped}
+        self._set_process(changes)
+        settings = Settings(**changes)
+        if settings.keep_freed_memory and not self.keeps_freed_memory:
+            allocator.keep_freed_memory()
+            self.keeps_freed_memory = True
+        self.loaders.configure(changes)
+        self.updates.configure(settings.fused_optimizer)
+        self.steps.configure(settings)
+
+    def _set_process(self, changes: dict[str, Any]) -> None:
+        now = {
+            "num_threads": torch.get_num_threads(),
+            "tf32": private.tf32(),
+            "cudnn_benchmark": torch.backends.cudnn.benchmark,
+        }
+        # A value that is not the one that we left is the script's.
+        self._own |= {name: value for name, value in now.items() if value != self._ours.get(name)}
+        self._ours = {
+            name: own if changes.get(name) is None else changes[name]
+            for name, own in self._own.items()
+        }
+        if differing := {k: value for k, value in self._ours.items() if value != now[k]}:
+            process.apply(Settings(**differing))
+
+    @property
+    def own_threads(self) -> int:
+        return int(self._own.get("num_threads") or torch.get_num_threads())
+
+    def close(self) -> None:
+        self.apply({})
+        self.steps.close()
+        self._patches.undo()

@@ -1,0 +1,143 @@
+"""The step seam: replays an outlined region, and hands its gradients over at `backward`."""
+
+import sys
+from collections.abc import Callable, Hashable
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from autotune.attach.clock import Clock
+from autotune.attach.patches import Patches
+from autotune.attach.regions import Region
+from autotune.runtime import private, tree
+from autotune.runtime.capture.gradients import Pending
+from autotune.runtime.capture.replay import Replay
+from autotune.runtime.capture.variant import Variant
+from autotune.settings import Settings
+
+RECORDED = ("autocast", "channels_last", "cuda_graph", "compile")
+_AS_WRITTEN = Settings().only(RECORDED)
+
+
+def _casts() -> bool:
+    return any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps")))
+
+
+class Steps:
+    def __init__(self, clock: Clock, patches: Patches) -> None:
+        self._clock, self._settings = clock, Settings()
+        self._key: Hashable = None  # of the settings, unless the step runs as written
+        self._kept: dict[Hashable, dict[Region, Replay]] = {}
+        self._replays: dict[Region, Replay] = {}
+        self._pending: Pending | None = None
+        self._inside = False
+        self.in_background: Callable[[], bool] = bool  # may a new recording compile there?
+        self.rows = 0  # the leading size of the first model's output
+        self.script_casts = False
+        Region.handler = self._offered
+        self._switch()
+        self._patch_backward(patches)
+
+    @property
+    def found(self) -> bool:
+        return any(region.site.chosen for region in Region.every)
+
+    @property
+    def replays(self) -> list[Replay]:
+        """Of the present settings."""
+        return list(self._replays.values())
+
+    def configure(self, settings: Settings) -> None:
+        key = settings.only(RECORDED)
+        self._settings, self._key = settings, None if key == _AS_WRITTEN else key
+        self._replays = self._kept.setdefault((key, torch.get_num_threads()), {})
+        self._switch()
+
+    def forget_others(self) -> None:
+        self._kept = {key: each for key, each in self._kept.items() if each is self._replays}
+
+    def close(self) -> None:
+        Region.handler = None
+        for region in Region.every:
+            region.on = False
+        for replays in self._kept.values():
+            for replay in replays.values():
+                replay.stop_compiling()
+
+    def _switch(self) -> None:
+        for region in Region.every:
+            chosen = region.site.chosen
+            region.on = chosen is None or (chosen is region and self._key is not None)
+
+    def _find_start(self, region: Region, values: tuple[Any, ...]) -> None:
+        """The model's call is the first whose result has a gradient."""
+        regions = region.site.regions
+        fed = [t for t in tree.tensors([values[place] for place in region.fed]) if t.grad_fn]
+        if fed or region is regions[-1]:
+            region.site.chosen = regions[regions.index(region) - 1] if fed else region
+            self.rows = self.rows or (tree.length(fed) if fed else 0)
+            self.script_casts |= _casts()
+            self._switch()
+
+    def _new_replay(self) -> Replay:
+        settings = self._settings
+        variant = Variant("none" if _casts() else settings.autocast, settings.channels_last)
+        return Replay(settings.compile, settings.cuda_graph, True, variant, self.in_background)
+
+    def _offered(self, region: Region, values: tuple[Any, ...]) -> list[Any] | None:
+        # Under a debugger, the script's own lines run.
+        if is_compiling() or sys.gettrace() or not torch.is_grad_enabled():
+            return None
+        if self._inside or not self._clock.is_trainer():
+            return None
+        if region.site.chosen is None:
+            self._find_start(region, values)
+            return None
+        replay = self._replays.get(region) or self._replays.setdefault(region, self._new_replay())
+        self._inside = True
+        try:
+            replayed = replay(region.function, values)
+        finally:
+            self._inside = False
+        if replayed is None:
+            return None
+        self._pending = replayed[2]
+        return [replayed[1]]
+
+    def _patch_backward(self, patches: Patches) -> None:
+        clock, of_tensor, of_any = self._clock, Tensor.backward, torch.autograd.backward
+
+        def timed(plain: Any, loss: Any, arguments: Any, named: Any) -> None:
+            if self._inside or not (patches.active and clock.is_trainer()):
+                return plain(loss, *arguments, **named)  # type: ignore[no-any-return]
+            if clock.on_backward and isinstance(loss, Tensor):
+                clock.on_backward(loss)
+            pending, self._pending, self._inside = self._pending, None, True
+            began = perf_counter()
+            try:
+                simple = pending and not (arguments or named) and pending.is_loss(loss)
+                if pending and simple and not private.is_observed(loss):
+                    pending.hand_over()
+                else:
+                    plain(loss, *arguments, **named)
+            finally:
+                self._inside = False
+            clock.backward_s += perf_counter() - began
+            caller = sys._getframe(2)
+            return clock.differentiated((caller.f_code, caller.f_lasti))
+
+        def backward(loss: Tensor, *arguments: Any, **named: Any) -> None:
+            if is_compiling():
+                return of_tensor(loss, *arguments, **named)  # type: ignore[no-any-return]
+            return timed(of_tensor, loss, arguments, named)
+
+        def autograd_backward(tensors: Any, *arguments: Any, **named: Any) -> None:
+            if is_compiling():
+                return of_any(tensors, *arguments, **named)
+            return timed(of_any, tensors, arguments, named)
+
+        patches.replace(Tensor, "backward", backward)
+        patches.replace(torch.autograd, "backward", autograd_backward)

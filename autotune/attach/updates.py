@@ -1,0 +1,158 @@
+"""The optimizer seam: times each update, and makes it with a fused kernel where that is the same.
+
+The optimizer's groups keep their flags, so its checkpoints and pickles are the script's own.
+"""
+
+import weakref
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.optim import SGD, Optimizer
+
+from autotune.attach.clock import Clock
+from autotune.attach.patches import Patches
+from autotune.runtime import private
+from autotune.runtime.step import optimizers
+from autotune.runtime.step.direct import DirectKernel
+
+_CHECKED_VALUES = 256  # of each tensor. These optimizers treat every value alike
+_TOLERANCE = 0.01  # of the update
+
+
+def _subclasses(kind: type) -> list[type]:
+    return [each for inner in kind.__subclasses__() for each in (inner, *_subclasses(inner))]
+
+
+def _miniature(optimizer: Optimizer) -> Optimizer:
+    """A copy with the first few values of each weight, gradient and state."""
+
+    def some(tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        return (tensor.flatten()[:_CHECKED_VALUES] if tensor.dim() else tensor).detach().clone()
+
+    groups, state = [], {}
+    for group in optimizer.param_groups:
+        active = [p for p in group["params"] if p.grad is not None]
+        groups.append({**group, "params": list(map(some, active))})
+        for p, twin in zip(active, groups[-1]["params"]):
+            twin.grad = some(p.grad)
+            state[twin] = {k: some(value) for k, value in optimizer.state.get(p, {}).items()}
+    return private.optimizer_like(optimizer, groups, state)
+
+
+def _agrees(optimizer: Optimizer, plain_step: Callable[[Any], Any]) -> bool:
+    def weights(twin: Optimizer) -> Tensor:
+        return torch.cat([p.flatten().cpu().double() for p in optimizers.parameters(twin)])
+
+    theirs, ours = _miniature(optimizer), _miniature(optimizer)
+    before = weights(theirs)
+    plain_step(theirs)
+    DirectKernel(ours).step()
+    rounding = max(torch.finfo(p.dtype).eps for p in optimizers.parameters(ours)) * before.norm()
+    allowed = _TOLERANCE * (weights(theirs) - before).norm() + rounding
+    return not (weights(ours) - weights(theirs)).norm() > allowed
+
+
+class Updates:
+    def __init__(self, clock: Clock, patches: Patches, drop: Callable[[str, str], None]) -> None:
+        self._clock, self._patches, self._drop = clock, patches, drop
+        self._kernels: weakref.WeakKeyDictionary[Any, DirectKernel] = weakref.WeakKeyDictionary()
+        self._checked: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._fuses = self._inside = False
+        self.fused_steps = 0
+        prepare, zero = getattr(Optimizer, private.PREPARES_STEP), Optimizer.zero_grad
+
+        def prepared(optimizer: Optimizer) -> None:
+            prepare(optimizer)
+            if not self._inside:
+                clock.optimizers.add(optimizer)
+                self._wrap(type(optimizer))
+
+        def zero_grad(optimizer: Optimizer, set_to_none: bool = True) -> None:
+            if is_compiling() or not (self._fuses and set_to_none):
+                return zero(optimizer, set_to_none)
+            for group in optimizer.param_groups:
+                for p in group["params"]:
+                    p.grad = None
+            return None
+
+        patches.replace(Optimizer, private.PREPARES_STEP, prepared)
+        patches.replace(Optimizer, "zero_grad", zero_grad)
+        for kind in _subclasses(Optimizer):  # a notebook may have made its optimizer already
+            if getattr(vars(kind).get("step"), "hooked", False):
+                self._wrap(kind)
+
+    def why_not_fused(self) -> str:
+        problems = [
+            optimizers.why_not_fused(each)
+            or ("" if DirectKernel.suits(each) else "it would need a change to your optimizer")
+            for each in self._clock.optimizers
+        ]
+        return min(problems, key=len, default="the script has no optimizer")
+
+    def configure(self, fuses: bool) -> None:
+        if self._fuses and not fuses:
+            for optimizer in list(self._kernels):
+                optimizers.count_steps_as_made(optimizer)
+            self._kernels.clear()
+        self._fuses = fuses
+
+    def _wrap(self, kind: Any) -> None:
+        plain, clock = kind.step, self._clock
+        if self._patches.has_made(plain):
+            return
+        fusable = private.is_torchs(plain)
+
+        def step(optimizer: Optimizer, *arguments: Any, **named: Any) -> Any:
+            if is_compiling() or self._inside or not (self._patches.active and clock.is_trainer()):
+                return plain(optimizer, *arguments, **named)
+            began, self._inside = perf_counter(), True
+            try:
+                if self._fuses and fusable and not private.has_step_hooks(optimizer):
+                    result = self._fused_step(optimizer, plain, *arguments, **named)
+                else:
+                    result = plain(optimizer, *arguments, **named)
+            finally:
+                self._inside = False
+            clock.update_s += perf_counter() - began
+            clock.updated(optimizer)
+            return result
+
+        self._patches.replace(kind, "step", step)
+
+    def _fused_step(self, optimizer: Any, plain: Any, *arguments: Any, **named: Any) -> Any:
+        kernel, loss = self._kernels.get(optimizer), None
+        # The scaler leaves its work to an optimizer that the script fused itself.
+        if "found_inf" in vars(optimizer) or not (kernel or DirectKernel.suits(optimizer)):
+            return plain(optimizer, *arguments, **named)
+        if closure := arguments[0] if arguments else named.get("closure"):
+            with torch.enable_grad():
+                loss = closure()
+        if (kernel and kernel.step()) or self._step_anew(optimizer, plain):
+            self.fused_steps += 1
+        else:
+            plain(optimizer)
+        return loss
+
+    def _step_anew(self, optimizer: Optimizer, plain: Any) -> bool:
+        self._kernels.pop(optimizer, None)
+        active = [p for p in optimizers.parameters(optimizer) if p.grad is not None]
+        has_state = isinstance(optimizer, SGD) or all(map(optimizer.state.get, active))
+        if not (active and has_state and DirectKernel.suits(optimizer)):
+            return False
+        try:
+            if optimizer not in self._checked and not _agrees(optimizer, plain):
+                self._drop("fused_optimizer", "its update is not that of your optimizer")
+                return False
+            kernel = DirectKernel(weakref.proxy(optimizer))
+        except RuntimeError as error:
+            self._drop("fused_optimizer", f"it raised {error!r:.200}")
+            return False
+        self._checked.add(optimizer)
+        self._kernels[optimizer] = kernel
+        return kernel.step()

@@ -1,0 +1,77 @@
+"""Calls a function in a copy of this process, where it can leave no mark on the user's objects."""
+
+import os
+import pickle
+import signal
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+AVAILABLE = hasattr(os, "fork")
+_POLL_S = 0.005
+
+
+class Forked:
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._done, threads = False, torch.get_num_threads()
+
+        def work() -> None:
+            torch.set_num_threads(threads)
+            try:
+                result = function()
+            except BaseException as error:
+                result = RuntimeError(f"{type(error).__name__}: {error}")
+            pickle.dump(result, self._file)
+            self._file.flush()
+
+        with warnings.catch_warnings(action="ignore"):  # of threads, which the copy does not use
+            self._pid = os.fork()
+        if self._pid:
+            return
+        try:
+            os.setsid()
+            for stream in range(3):
+                os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+            # OpenMP hangs in a forked copy of a thread that has used it, but not in a new one.
+            (thread := threading.Thread(target=work)).start()
+            thread.join()
+        finally:
+            os._exit(0)
+
+    def done(self) -> bool:
+        try:
+            self._done = self._done or os.waitpid(self._pid, os.WNOHANG)[0] != 0
+        except ChildProcessError:  # the script waits for every child
+            self._done = True
+        return self._done
+
+    def kill(self) -> None:
+        if not self.done():
+            for send in (os.kill, os.killpg):
+                with suppress(OSError):
+                    send(self._pid, signal.SIGKILL)
+            with suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
+        self._file.close()
+
+    def result(self, timeout_s: float) -> Any:
+        """What the function returned, or an exception that says why it did not."""
+        deadline = time.monotonic() + timeout_s
+        try:
+            while not self.done():
+                if time.monotonic() > deadline:
+                    return TimeoutError(f"it had not finished after {timeout_s:.0f} s")
+                time.sleep(_POLL_S)
+            self._file.seek(0)
+            return pickle.load(self._file)
+        except (EOFError, pickle.UnpicklingError):
+            return RuntimeError("its process died")
+        finally:
+            self.kill()
