@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from autotune.runtime.process import autocast as autocast
     from autotune.runtime.step.optimizers import scale_lr as scale_lr
     from autotune.runtime.step.train_step import make_step as make_step
+    from autotune.session.inline import disable as disable
+    from autotune.session.inline import enable as enable
     from autotune.settings import Settings as Settings
     from autotune.tuned import load as load
 
@@ -36,9 +38,12 @@ _MODULES = {
     "apply": "runtime.process",
     "autocast": "runtime.process",
     "diagnose": "api",
+    "disable": "session.inline",
+    "enable": "session.inline",
     "lightning_kwargs": "integrations.lightning",
     "load": "tuned",
     "load_or_search": "api",
+    "load_ipython_extension": "session.inline",
     "loader_kwargs": "runtime.data.workers",
     "make_loader": "runtime.data.loader",
     "make_step": "runtime.step.train_step",
@@ -46,10 +51,12 @@ _MODULES = {
     "search": "api",
     "transformers_callback": "integrations.transformers",
     "transformers_kwargs": "integrations.arguments",
+    "unload_ipython_extension": "session.inline",
     "verify": "api",
 }
 # A star import must work without the optional trainers.
-__all__ = sorted(set(_MODULES) - {"lightning_kwargs", "transformers_callback"})
+_UNLISTED = ("lightning_kwargs", "transformers_callback", "_ipython_extension")
+__all__ = sorted(name for name in _MODULES if not name.endswith(_UNLISTED))
 
 
 def __getattr__(name: str) -> Any:

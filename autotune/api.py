@@ -26,7 +26,7 @@ from autotune.tuner import verify as verification
 from autotune.tuner.budget import Budget
 from autotune.tuner.context import Context
 from autotune.tuner.identity import fingerprint
-from autotune.tuner.journal import sole_writer
+from autotune.tuner.lock import sole_writer
 from autotune.tuner.outcome import Outcome, Verification
 from autotune.tuner.search import Search
 
@@ -69,17 +69,7 @@ class Result:
         documents.write(Path(path), html.page(self.outcome, self.path))
 
     def as_dict(self) -> dict[str, Any]:
-        trials = [
-            {
-                "settings": trial.settings.model_dump(mode="json"),
-                "samples_per_s": trial.samples_per_s,
-                "finished_at": trial.finished_at.isoformat(),
-                "reason": trial.reason,
-                "status": trial.status,
-            }
-            for trial in self.trials
-        ]
-        return {**self.outcome.tuned.as_dict(), "trials": trials}
+        return self.outcome.as_dict()
 
     def __repr__(self) -> str:
         changes = ", ".join(f"{row.name}: {row.after}" for row in text.changes(self.outcome))
@@ -149,14 +139,6 @@ def _with_runner(job: Job, progress: bool, began: float | None, work: Callable[[
         local.close()
 
 
-def _keeps(path: Path) -> bool:
-    """Whether the file there is one that an unconfirmed result must not replace."""
-    try:
-        return path.exists() and tuned.read(path).measured.confirmed
-    except ConfigError:
-        return True
-
-
 def _search(
     context: Context, output: Source | None, resume: bool, sampler: BaseSampler | None = None
 ) -> Result:
@@ -169,7 +151,7 @@ def _search(
         partial = search.so_far()
         result = Result(partial, search.trials.study.detached(), name) if partial else None
         message = "Interrupted." if result else "Interrupted before any result."
-        if result and path and _keeps(path):
+        if result and path and tuned.is_confirmed(path):
             message += f" {path} holds an earlier result, and was left as it is."
         elif result and path:
             result.save(path)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from autotune.settings import in_scope
+from autotune.settings import RECORDED, in_scope
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Capabilities:
     trainer: str = ""  # who owns the loop, if the user does not
     unused_keys: tuple[str, ...] = ()  # of a config, since the trainer has its own
     builds_loader: bool = False
+    is_script: bool = False  # its trials are its own steps
 
 
 # A new setting of the step is left out of the other loops until they are taught it.
@@ -41,3 +42,12 @@ LOOPS = {
         builds_loader=True,
     ),
 }
+# The batch, the rates and the device stay the script's.
+_IN_SCRIPTS = {*in_scope("process", "loader", "workers", "cache"), *RECORDED, "fused_optimizer"}
+SCRIPT = Capabilities(
+    "this script",
+    frozenset(_IN_SCRIPTS - {"device", "keep_on_host"}),
+    traces=True,
+    fp16_devices=(),
+    is_script=True,
+)

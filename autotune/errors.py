@@ -2,6 +2,7 @@
 
 import enum
 import warnings
+from collections.abc import Callable
 
 
 class ConfigError(ValueError):
@@ -47,5 +48,12 @@ class Rejected(Exception):
     """In a trial: the settings ran, but the runtime had to turn one of them off."""
 
 
+# In a user's script, our warnings are gathered for its end, whatever filters the script has set.
+listeners: list[Callable[[str], None]] = []
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, AutotuneWarning, stacklevel=2)
+    if listeners:
+        listeners[-1](message)
+    else:
+        warnings.warn(message, AutotuneWarning, stacklevel=2)

@@ -13,7 +13,8 @@ from autotune.errors import Cause
 from autotune.settings import Settings
 
 FailureKind = Literal["out_of_memory", "timeout", "crash", "error", "rejected"]
-Bottleneck = Literal["data", "transfer", "overhead", "compute"]
+Bottleneck = Literal["data", "transfer", "overhead", "compute", "evaluation", "rest"]
+CACHE_ROOM = 0.6  # of the free memory. The job needs the rest
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,16 @@ class Split:
 
 
 @dataclass(frozen=True)
+class Timeline:
+    """Where a running script's time goes, as shares of it."""
+
+    phases: dict[str, float]
+    lines: tuple[tuple[str, str, float], ...]  # the user's slowest, each with its phase
+    steps: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Machine:
     cpu: str = ""
     cores: int = 1
@@ -211,6 +222,7 @@ class Diagnosis:
     findings: list[str]
     most_gain: float  # if the bottleneck cost nothing
     split: Split
+    timeline: dict[str, float] = field(default_factory=dict)  # a script's: each phase's share
 
 
 @dataclass(frozen=True)

@@ -56,10 +56,11 @@ class Traits:
     recompiles: bool = False  # compiled code is built for one value
     irreversible: bool = False  # each value needs a process of its own
     cuda_only: bool = False
+    recorded: bool = False  # a script gets it only through a recording of its step
 
 
 _RATE, _WORKERS = Traits("rate", changes_numerics=False), Traits("workers", changes_numerics=False)
-_KERNELS = Traits("step", changes_numerics=True, recompiles=True)
+_KERNELS = Traits("step", changes_numerics=True, recompiles=True, recorded=True)
 
 
 class Settings(BaseModel):
@@ -98,7 +99,9 @@ class Settings(BaseModel):
     ] = None
     channels_last: Annotated[bool, _KERNELS] = False
     fused_optimizer: Annotated[bool, Traits("step", changes_numerics=True)] = False
-    cuda_graph: Annotated[bool, Traits("step", changes_numerics=True, cuda_only=True)] = False
+    cuda_graph: Annotated[
+        bool, Traits("step", changes_numerics=True, cuda_only=True, recorded=True)
+    ] = False
     compile: Annotated[Literal["none", "default", "max-autotune", "traced"], Word, _KERNELS] = (
         "none"
     )
@@ -163,6 +166,7 @@ WORKER_OPTIONS = tuple(name for name in WORKERS if name != "num_workers")
 NUMERICS = tuple(name for name, traits in TRAITS.items() if traits.changes_numerics)
 COMPILED_FOR = tuple(name for name, traits in TRAITS.items() if traits.recompiles)
 IRREVERSIBLE = tuple(name for name, traits in TRAITS.items() if traits.irreversible)
+RECORDED = tuple(name for name, traits in TRAITS.items() if traits.recorded)
 CUDA_ONLY = tuple(name for name, traits in TRAITS.items() if traits.cuda_only)
 
 

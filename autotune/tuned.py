@@ -90,6 +90,14 @@ def _advise(keys: tuple[str, ...]) -> str:
     return documents.suggest(key, models.get(parents[-1] if parents else "", Tuned).model_fields)
 
 
+def is_confirmed(path: Path) -> bool:
+    """Whether the file there is one that an unconfirmed result must not replace."""
+    try:
+        return path.exists() and read(path).measured.confirmed
+    except ConfigError:
+        return True
+
+
 def machine_changes(tuned: Tuned) -> list[str]:
     here = resources.identity()
     return [

@@ -18,9 +18,12 @@ class Clock:
     """A step ends when the first optimizer steps. With no optimizer, it ends with `backward`."""
 
     def __init__(self) -> None:
-        self.steps = self.batches = 0
+        self.steps = 0
         self.step_s = 0.0  # in all steps, less their pauses
-        self.data_s = self.backward_s = self.update_s = 0.0
+        self.last_s = 0.0  # the latest step, whole
+        self.data_s = 0.0  # waiting for the training loader, but for each epoch's first batch
+        self.own_s = 0.0  # in our own work, such as checks and recordings
+        self.in_tick = False
         self.on_step: Callable[[], None] | None = None
         self.on_backward: Callable[[Tensor], None] | None = None
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -31,6 +34,9 @@ class Clock:
 
     def is_trainer(self) -> bool:
         return self.thread is None or self.thread == threading.get_ident()
+
+    def change_pace(self) -> None:
+        self._usual_s = 0.0
 
     def updated(self, optimizer: Any) -> None:
         self._passes = 0
@@ -49,6 +55,7 @@ class Clock:
             self._marker, self.thread = marker, threading.get_ident()
         now = perf_counter()
         took_s, usual_s = now - self._last, self._usual_s
+        self.last_s = took_s
         if not usual_s:
             self._usual_s = took_s if self.steps else 0.0
         elif took_s < PAUSE * usual_s:
@@ -59,5 +66,9 @@ class Clock:
             self._usual_s *= 1 + _ADAPTING
         self.steps, self._idle, self._last = self.steps + 1, 0, now
         if self.on_step:
-            self.on_step()
-            self._last = perf_counter()
+            self.in_tick = True
+            try:
+                self.on_step()
+            finally:
+                self.in_tick, self._last = False, perf_counter()
+            self.own_s += self._last - now

@@ -1,5 +1,6 @@
 """The loader seam: `DataLoader.__iter__` times each batch, and reads it with the settings."""
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,7 +19,11 @@ from autotune.runtime.data.reader import Reader
 from autotune.runtime.data.transfer import Stay
 from autotune.settings import LOADING, WORKERS, Settings
 
+_MOST_VETTED = 8  # datasets of one class at one line, as when a loop makes one for each round
 Vet = Callable[[Any, bool], DataFacts]  # given a loader, and whether to try workers on it
+
+
+_made_at: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 
 
 def _can_be_handed_over(loader: DataLoader[Any]) -> bool:
@@ -34,14 +39,15 @@ class Watched:
         self.facts: dict[bool, DataFacts] = {}
         self.reader: Reader | None = None
         self.batches = self.epochs = 0
-        self.wait_s = self.start_s = 0.0
+        self.start_s = 0.0  # of the latest epoch, to its first batch
+        self.trains = True
         self.shapes: list[list[int]] = []
         self.adopt(loader)
 
     def adopt(self, loader: DataLoader[Any]) -> None:
         self.loader = weakref.ref(loader)
         self.can_change = _can_be_handed_over(loader)
-        self.line = source.callers_line(sys._getframe())
+        self.line = _made_at.get(loader) or source.callers_line(sys._getframe())
         size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         self.own = Settings(
             device="cuda" if loader.pin_memory and torch.cuda.is_available() else "cpu",
@@ -51,6 +57,10 @@ class Watched:
             persistent_workers=bool(loader.persistent_workers),
             pin_memory=bool(loader.pin_memory),
         )
+        try:
+            self.length: float = len(loader) or math.inf
+        except (TypeError, NotImplementedError, OverflowError):
+            self.length = math.inf
         self.signature = (
             f"{type(self.dataset).__name__} by {type(loader.sampler).__name__}, in batches of "
             f"{self.own.batch_size}, with {loader.num_workers} workers"
@@ -72,7 +82,7 @@ class _Batches:
         else:
             self._batches = private.iterate(loader)
         watched.epochs += 1
-        watched.start_s, self._first = perf_counter() - began, True
+        self._start_s, self._first = perf_counter() - began, True
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -95,9 +105,13 @@ class _Batches:
             return next(self)
         took_s = perf_counter() - began
         watched.batches += 1
-        watched.wait_s += took_s
-        if self._first:
-            watched.start_s, self._first = watched.start_s + took_s, False
+        if not self._first and watched.trains:
+            self._seam.clock.data_s += took_s
+        elif self._first:
+            watched.start_s, self._first = self._start_s + took_s, False
+            self._seam.starts_s += watched.start_s
+            if not self._seam.clock.steps and torch.is_grad_enabled():
+                self._seam.first_trained = watched
             if watched.collate_fn is default_collate and not watched.shapes:
                 floats = (t for t in tree.tensors(batch) if t.is_floating_point())
                 watched.shapes = [list(t.shape[1:]) for t in floats]
@@ -122,11 +136,14 @@ class Loaders:
     def __init__(
         self, clock: Clock, patches: Patches, drop: Callable[[str, str], None], vet: Vet
     ) -> None:
-        self._drop, self._vet = drop, vet
+        self.clock, self._drop, self._vet = clock, drop, vet
+        self.starts_s = 0.0  # of all epochs
+        self._vetted: dict[tuple[str, str, bool], list[DataFacts]] = {}
         self.watched: list[Watched] = []
         self._changes: dict[str, Any] = {}
         self.may_change = True  # then every epoch has a reader, which can hand it over
         self.trained_on: str | None = None  # the signature of the loaders that get the workers
+        self.first_trained: Watched | None = None
         self.problems: dict[str, str] = {}  # why some loader did not get a setting
 
         def iterate(loader: DataLoader[Any]) -> Any:
@@ -136,6 +153,13 @@ class Loaders:
             self._configure(watched)
             return _Batches(self, watched, loader)
 
+        def construct(loader: DataLoader[Any], *arguments: Any, **named: Any) -> None:
+            plain(loader, *arguments, **named)
+            if source.is_users((caller := sys._getframe(1)).f_code.co_filename):
+                _made_at[loader] = source.place(caller.f_code.co_filename, caller.f_lineno)
+
+        plain = DataLoader.__init__
+        patches.replace(DataLoader, "__init__", construct)
         patches.replace(DataLoader, "__iter__", iterate)
 
     def _find(self, loader: DataLoader[Any]) -> Watched:
@@ -156,7 +180,12 @@ class Loaders:
 
     def facts(self, watched: Watched, workers: bool = False) -> DataFacts:
         if workers not in watched.facts:
-            watched.facts[workers] = self._vet(watched.loader(), workers)
+            began = perf_counter()
+            alike = self._vetted.setdefault((watched.signature, watched.line, workers), [])
+            if len(alike) < _MOST_VETTED:
+                alike.append(self._vet(watched.loader(), workers))
+            watched.facts[workers] = alike[-1]
+            self.clock.own_s += 0 if self.clock.in_tick else perf_counter() - began
         return watched.facts[workers]
 
     def reads(self, watched: Watched) -> bool:
@@ -166,20 +195,19 @@ class Loaders:
     def configure(self, changes: dict[str, Any]) -> None:
         self._changes = {name: value for name, value in changes.items() if name in LOADING}
         for watched in self.watched:
-            if watched.reader:
-                self._configure(watched)
+            self._configure(watched)
 
     def _configure(self, watched: Watched) -> None:
         loader = watched.loader()
+        trains = watched.trains = self.trained_on in (None, watched.signature)
         if loader is None or not watched.can_change:
             return
-        trains = self.trained_on in (None, watched.signature)
         changes = {name: v for name, v in self._changes.items() if trains or name == "cache"}
         settings = watched.own.replace(**changes)
         if settings.pin_memory and torch.cuda.is_available():
             settings = settings.replace(device="cuda")
         if settings.cache != "none":
-            mode, problem = modes.choose(settings.cache, self.facts(watched))
+            mode, problem = modes.choose(settings.cache, self.facts(watched), watched.dataset)
             settings = settings.replace(cache=mode)
             if problem and trains:
                 self.problems["cache"] = problem
@@ -199,6 +227,12 @@ class Loaders:
             self._drop(name, f"reading a batch raised {type(error).__name__}: {last:.200}")
         watched.reader.configure(watched.own)
         return bool(changed)
+
+    @property
+    def training(self) -> Watched | None:
+        """The latest loader that is like the first to be trained on."""
+        alike = (each for each in reversed(self.watched) if each.signature == self.trained_on)
+        return next((each for each in alike if each.loader() is not None), None)
 
     def free_idle_caches(self) -> None:
         for watched in self.watched:

@@ -30,6 +30,8 @@ _NOT_MOVABLE = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr, ast.Lambda)
 # A line that calls one of these reads a value, uses its frame, or is not part of a forward pass.
 _ENDS_A_REGION = {"item", "tolist", "numpy", "zero_grad", "backward", "float()", "int()"}
 _ENDS_A_REGION |= {"print()", "super()", "locals()", "vars()", "eval()", "exec()", "next()"}
+# These ask for the gradient of a result, which a replay does not compute.
+_WATCHES_GRADIENTS = {"retain_grad", "register_hook", "grad"}
 Body = list[ast.stmt]
 
 
@@ -75,7 +77,9 @@ def _blocks(line: ast.stmt) -> list[Body]:
     if isinstance(line, _SCOPES):
         return []
     parts = (line, *getattr(line, "handlers", ()), *getattr(line, "cases", ()))
-    found = (getattr(part, name, None) for part in parts for name in ("body", "orelse", "finalbody"))
+    found = (
+        getattr(part, name, None) for part in parts for name in ("body", "orelse", "finalbody")
+    )
     return [block for block in found if block]
 
 
@@ -182,6 +186,10 @@ class _Scope:
                 self._sinks.append((_LOSS, path))
 
     def outline(self) -> None:
+        own = [line for line in self._node.body if not isinstance(line, _SCOPES)]
+        calls = (node.func for node in _walk(*own) if isinstance(node, ast.Call))
+        if any(getattr(f, "attr", getattr(f, "id", "")) in _WATCHES_GRADIENTS for f in calls):
+            return
         self._find(self._node.body, [])
         shared = self._shared() if self._sinks else set()
         for loss, path in self._sinks:
@@ -228,7 +236,7 @@ def _nested(body: Body, starts: list[int], loss: str) -> Body:
             f"if {_RESULT}: {results} = {_RESULT}.pop()",
             body[start],
         )
-        inner = vars(inner[-1])["orelse"] = body[start:end]
+        vars(inner[-1])["orelse"] = inner = body[start:end]
         previous = _names(inner, ast.Store)
     return lines
 

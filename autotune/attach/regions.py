@@ -32,6 +32,11 @@ class Region:
         site.regions.append(self)
         setattr(builtins, TABLE, self.every)
 
+    @property
+    def lines(self) -> range:
+        body = self._definition.body[:-1]
+        return range(body[0].lineno, (body[-1].end_lineno or 0) + 1)
+
     def offer(self, *values: Any) -> list[Any] | None:
         if self.function is None:
             self._define(sys._getframe(1))

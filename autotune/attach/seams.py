@@ -34,6 +34,7 @@ class Seams:
         """Every other setting goes back to the script's own value."""
         changes = self.changes = {k: v for k, v in changes.items() if k not in self.dropped}
         self._set_process(changes)
+        self.clock.change_pace()
         settings = Settings(**changes)
         if settings.keep_freed_memory and not self.keeps_freed_memory:
             allocator.keep_freed_memory()
@@ -60,6 +61,11 @@ class Seams:
     @property
     def own_threads(self) -> int:
         return int(self._own.get("num_threads") or torch.get_num_threads())
+
+    def detach(self) -> None:
+        """In a forked process, which has none of our threads and owns none of our children."""
+        self._patches.active, self.steps.compiler = False, None
+        self.steps.close()
 
     def close(self) -> None:
         self.apply({})

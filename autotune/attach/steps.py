@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,12 +13,13 @@ from autotune.attach.clock import Clock
 from autotune.attach.patches import Patches
 from autotune.attach.regions import Region
 from autotune.runtime import private, tree
-from autotune.runtime.capture.gradients import Pending
-from autotune.runtime.capture.replay import Replay
-from autotune.runtime.capture.variant import Variant
-from autotune.settings import Settings
+from autotune.settings import RECORDED, Settings
 
-RECORDED = ("autocast", "channels_last", "cuda_graph", "compile")
+if TYPE_CHECKING:  # they import the compiler, which a script may never need
+    from autotune.runtime.capture.background import Compiler, When
+    from autotune.runtime.capture.gradients import Pending
+    from autotune.runtime.capture.replay import Replay
+
 _AS_WRITTEN = Settings().only(RECORDED)
 
 
@@ -34,7 +35,8 @@ class Steps:
         self._replays: dict[Region, Replay] = {}
         self._pending: Pending | None = None
         self._inside = False
-        self.in_background: Callable[[], bool] = bool  # may a new recording compile there?
+        self.compiler: Compiler | None = None
+        self.when_to_compile: Callable[[], When] = lambda: "now"
         self.rows = 0  # the leading size of the first model's output
         self.script_casts = False
         Region.handler = self._offered
@@ -46,7 +48,11 @@ class Steps:
         return any(region.site.chosen for region in Region.every)
 
     @property
-    def replays(self) -> list[Replay]:
+    def is_on(self) -> bool:
+        return self._key is not None
+
+    @property
+    def replays(self) -> "list[Replay]":
         """Of the present settings."""
         return list(self._replays.values())
 
@@ -63,9 +69,8 @@ class Steps:
         Region.handler = None
         for region in Region.every:
             region.on = False
-        for replays in self._kept.values():
-            for replay in replays.values():
-                replay.stop_compiling()
+        if self.compiler:
+            self.compiler.stop()
 
     def _switch(self) -> None:
         for region in Region.every:
@@ -82,10 +87,15 @@ class Steps:
             self.script_casts |= _casts()
             self._switch()
 
-    def _new_replay(self) -> Replay:
-        settings = self._settings
+    def _new_replay(self) -> "Replay":
+        from autotune.runtime.capture.background import Compiler
+        from autotune.runtime.capture.replay import Replay
+        from autotune.runtime.capture.variant import Variant
+
+        settings, self.compiler = self._settings, self.compiler or Compiler()
+        self.compiler.when = lambda: self.when_to_compile()
         variant = Variant("none" if _casts() else settings.autocast, settings.channels_last)
-        return Replay(settings.compile, settings.cuda_graph, True, variant, self.in_background)
+        return Replay(settings.compile, settings.cuda_graph, True, variant, self.compiler)
 
     def _offered(self, region: Region, values: tuple[Any, ...]) -> list[Any] | None:
         # Under a debugger, the script's own lines run.
@@ -96,13 +106,17 @@ class Steps:
         if region.site.chosen is None:
             self._find_start(region, values)
             return None
+        began = perf_counter()
         replay = self._replays.get(region) or self._replays.setdefault(region, self._new_replay())
         self._inside = True
         try:
             replayed = replay(region.function, values)
         finally:
             self._inside = False
+        if replayed is None or replay.replays <= replay.recordings:
+            self._clock.own_s += perf_counter() - began
         if replayed is None:
+            region.on = not replay.stopped
             return None
         self._pending = replayed[2]
         return [replayed[1]]
@@ -116,7 +130,6 @@ class Steps:
             if clock.on_backward and isinstance(loss, Tensor):
                 clock.on_backward(loss)
             pending, self._pending, self._inside = self._pending, None, True
-            began = perf_counter()
             try:
                 simple = pending and not (arguments or named) and pending.is_loss(loss)
                 if pending and simple and not private.is_observed(loss):
@@ -125,7 +138,6 @@ class Steps:
                     plain(loss, *arguments, **named)
             finally:
                 self._inside = False
-            clock.backward_s += perf_counter() - began
             caller = sys._getframe(2)
             return clock.differentiated((caller.f_code, caller.f_lasti))
 

@@ -3,9 +3,9 @@
 The optimizer's groups keep their flags, so its checkpoints and pickles are the script's own.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.optim import SGD, Optimizer
 
 from autotune.attach.clock import Clock
 from autotune.attach.patches import Patches
-from autotune.runtime import private
+from autotune.runtime import private, source
 from autotune.runtime.step import optimizers
 from autotune.runtime.step.direct import DirectKernel
 
@@ -64,13 +64,14 @@ class Updates:
         self._kernels: weakref.WeakKeyDictionary[Any, DirectKernel] = weakref.WeakKeyDictionary()
         self._checked: weakref.WeakSet[Any] = weakref.WeakSet()
         self._fuses = self._inside = False
-        self.fused_steps = 0
+        self.fused_steps, self.line = 0, ""
         prepare, zero = getattr(Optimizer, private.PREPARES_STEP), Optimizer.zero_grad
 
         def prepared(optimizer: Optimizer) -> None:
             prepare(optimizer)
             if not self._inside:
                 clock.optimizers.add(optimizer)
+                self.line = self.line or source.callers_line(sys._getframe())
                 self._wrap(type(optimizer))
 
         def zero_grad(optimizer: Optimizer, set_to_none: bool = True) -> None:
@@ -111,7 +112,7 @@ class Updates:
         def step(optimizer: Optimizer, *arguments: Any, **named: Any) -> Any:
             if is_compiling() or self._inside or not (self._patches.active and clock.is_trainer()):
                 return plain(optimizer, *arguments, **named)
-            began, self._inside = perf_counter(), True
+            self._inside = True
             try:
                 if self._fuses and fusable and not private.has_step_hooks(optimizer):
                     result = self._fused_step(optimizer, plain, *arguments, **named)
@@ -119,7 +120,6 @@ class Updates:
                     result = plain(optimizer, *arguments, **named)
             finally:
                 self._inside = False
-            clock.update_s += perf_counter() - began
             clock.updated(optimizer)
             return result
 

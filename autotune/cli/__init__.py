@@ -1,11 +1,18 @@
 """The command line: the only place that exits."""
 
+import sys
 import time
 
 BEGAN = time.monotonic()  # the budget counts the imports too
 
 
 def main() -> None:
+    from autotune.cli import script
     from autotune.cli.commands import app
 
-    app(prog_name="autotune")
+    try:
+        app(script.split(sys.argv[1:]), prog_name="autotune")
+    except SystemExit as parsed:
+        if parsed.code or not script.waiting:
+            raise
+    script.waiting.pop()()

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 import typer
 
 from autotune import config, documents, tuned
-from autotune.cli import BEGAN
+from autotune.cli import BEGAN, script
 from autotune.errors import ConfigError, WorkloadError
 from autotune.report.safe import printable
 
@@ -29,6 +29,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The job's YAML file.")]
+Job = Annotated[
+    Path,
+    typer.Argument(
+        metavar="CONFIG | SCRIPT.py [ARGS]...",
+        help="The job's YAML file, or a training script, or `-m MODULE`.",
+    ),
+]
+Pins = Annotated[
+    list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Pin a script's setting.")
+]
 Tuned = Annotated[Path, typer.Argument(metavar="TUNED", help="A file that `search` wrote.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write the tuned file.")]
@@ -51,10 +61,11 @@ def _say(message: object) -> None:
 
 
 @contextmanager
-def _exiting() -> Iterator[None]:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    warnings.showwarning = lambda message, *_, **__: _say(message)
+def _exiting(own_process: bool = True) -> Iterator[None]:
+    if own_process:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        warnings.showwarning = lambda message, *_, **__: _say(message)
     try:
         yield
     except (ConfigError, WorkloadError) as error:
@@ -96,20 +107,47 @@ def _check_outputs(source: Path, *outputs: Path | None) -> None:
 
 
 @app.command()
+def run(
+    path: Annotated[
+        Path, typer.Argument(metavar="SCRIPT.py [ARGS]...", help="Or `-m MODULE`, as for python.")
+    ],
+    tuned_file: Annotated[
+        Path | None, typer.Option("--tuned", metavar="FILE", help="In place of SCRIPT.tuned.yaml.")
+    ] = None,
+    budget: Annotated[str | None, typer.Option(help="Training time for trials: 90s, 5m.")] = None,
+    pins: Pins = None,
+    report: Report = None,
+) -> None:
+    """Run an unedited training script, and make it faster while it trains."""
+    with _exiting(own_process=False):
+        script.prepare("run", tuned_file, budget, pins, report)
+
+
+@app.command()
 def search(
-    path: Config,
-    output: Output = Path("tuned.yaml"),
+    path: Job,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="In place of tuned.yaml, or SCRIPT.tuned.yaml."),
+    ] = None,
     budget: Budget = None,
     report: Report = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the saved search.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
+    pins: Pins = None,
 ) -> None:
     """Find the fastest safe settings, and write them to a tuned file."""
     if verbose:
         logging.getLogger("autotune").setLevel(logging.INFO)
     with _exiting():
-        job = config.load(path, budget=budget)
+        if script.given:
+            options = script.prepare("search", output, budget, pins, report, as_json)
+            _check_outputs(path, options.tuned, report)
+            return
+        if pins:
+            raise ConfigError("--set is for a script. In a config, put pins under `search`.")
+        job, output = config.load(path, budget=budget), output or Path("tuned.yaml")
         _check_outputs(path, output, report)
         from autotune import api
         from autotune.report import terminal
@@ -132,9 +170,12 @@ def search(
 
 
 @app.command()
-def diagnose(path: Config, as_json: Json = False) -> None:
+def diagnose(path: Job, as_json: Json = False) -> None:
     """Say where the time goes, and what to do about it. No search."""
     with _exiting():
+        if script.given:
+            script.prepare("diagnose", as_json=as_json)
+            return
         job = config.load(path)
         from autotune import api
         from autotune.report import terminal
@@ -188,7 +229,7 @@ def export(
 
 @app.command()
 def init(
-    script: Annotated[Path, typer.Argument(metavar="SCRIPT.py", help="Read, and never run.")],
+    path: Annotated[Path, typer.Argument(metavar="SCRIPT.py", help="Read, and never run.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new file.")] = Path(
         "config.yaml"
     ),
@@ -197,7 +238,7 @@ def init(
     from autotune.cli.init import write
 
     with _exiting():
-        write(script, output)
+        write(path, output)
         print(printable(f"Wrote {output}. Check it, then run: autotune search {output}"))
 
 

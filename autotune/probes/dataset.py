@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, cycle, islice
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
@@ -18,10 +18,24 @@ from autotune.records import DataFacts
 from autotune.runtime import source, tree
 from autotune.runtime.data import generators, reads, stores
 from autotune.runtime.data.fingerprint import Fingerprint
-from autotune.workload.workload import Workload
+from autotune.settings import Settings
 
 _MOST_ROWS = 2048
 _READ_TWICE = 32
+
+
+class Data(Protocol):
+    """A config's workload, or a script's loader."""
+
+    dataset: Any
+    stream: bool
+
+    @property
+    def forks(self) -> bool: ...
+
+    def plain_loader(self, settings: Settings) -> Any: ...
+
+    def close_what_we_opened(self) -> None: ...
 
 
 def generator_states(*roots: Any) -> set[bytes]:
@@ -35,7 +49,7 @@ def first_keys(loader: Any, count: int) -> list[Any]:
     return list(islice(loader.sampler if batches is None else chain.from_iterable(batches), count))
 
 
-def _file_positions() -> dict[int, int]:
+def file_positions() -> dict[int, int]:
     """Of the files that are open for reading, however they were opened."""
     positions = {}
     for descriptor in range(3, 1024):
@@ -75,7 +89,7 @@ def _hot_lines(samples: Iterator[Any], seconds: float) -> tuple[tuple[str, float
     return tuple((line, share) for line, share in shares if share > 0.1)
 
 
-def inspect(workload: Workload, probe: InspectData) -> DataFacts:
+def inspect(workload: Data, probe: InspectData) -> DataFacts:
     dataset, loader = workload.dataset, workload.plain_loader(probe.settings)
     keys = [] if workload.stream else first_keys(loader, _MOST_ROWS)
 
@@ -95,7 +109,7 @@ def inspect(workload: Workload, probe: InspectData) -> DataFacts:
     own, before, positions = (
         Fingerprint(dataset).digest,
         generators.global_states(),
-        _file_positions(),
+        file_positions(),
     )
 
     sizes: list[int] = []
@@ -150,12 +164,12 @@ def inspect(workload: Workload, probe: InspectData) -> DataFacts:
         may_draw=draws or workload.stream or len(sizes) < len(dataset),
         no_cache=next((cause for cause, found in causes.items() if found), ""),
         hot_lines=_hot_lines(samples(cycle(keys)), probe.seconds / 2) if slow else (),
-        no_workers=_why_no_workers(workload, first, stateful, positions),
+        no_workers=_why_no_workers(workload, loader.collate_fn, first, stateful, positions),
     )
 
 
 def _why_no_workers(
-    workload: Workload, sample: Any, stateful: bool, positions: dict[int, int]
+    workload: Data, collate: Any, sample: Any, stateful: bool, positions: dict[int, int]
 ) -> str:
     if reads.need_gradient(sample):
         return reads.NEEDS_GRADIENT
@@ -169,8 +183,8 @@ def _why_no_workers(
     if not workload.forks:
         return ""
     workload.close_what_we_opened()
-    handles = Fingerprint((workload.dataset, workload.options(2)["collate_fn"])).handles
-    now = _file_positions()
+    handles = Fingerprint((workload.dataset, collate)).handles
+    now = file_positions()
     moved = any(now.get(number, at) != at for number, at in positions.items())
     if handles or moved:
         what = f"an open {handles[0]}" if handles else "an open file"

@@ -13,6 +13,7 @@ from autotune.records import (
     Setup,
     Split,
     StepFacts,
+    Timeline,
     Timing,
     Verdict,
     WorkerFacts,
@@ -82,6 +83,18 @@ class CompareUpdate(Probe[Verdict]):
     """Is the gradient of one update the same, however its samples are divided into batches?"""
 
     baseline: Settings
+
+
+@dataclass(frozen=True)
+class Wait(Probe[bool]):
+    """Let a script train, until it has trained for so long in all its runs. Has it?"""
+
+    trained_s: float
+
+
+@dataclass(frozen=True)
+class Watch(Probe[Timeline]):
+    seconds: float
 
 
 @dataclass(frozen=True)

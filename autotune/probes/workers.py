@@ -10,11 +10,10 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from autotune.machine import affinity
-from autotune.probes.dataset import first_keys, generator_states
+from autotune.probes.dataset import Data, first_keys, generator_states
 from autotune.probes.questions import InspectWorkers
 from autotune.records import WorkerFacts
 from autotune.runtime.data import stores
-from autotune.workload.workload import Workload
 
 _REPEATS_DRAWS = (
     "the dataset or its collate function keeps a random generator, and every worker would repeat "
@@ -63,7 +62,7 @@ def _take(items: Iterable[Any], seconds: float, least: int) -> tuple[list[Any], 
     return taken, True
 
 
-def inspect(workload: Workload, probe: InspectWorkers) -> WorkerFacts:
+def inspect(workload: Data, probe: InspectWorkers) -> WorkerFacts:
     count, plain = probe.settings.num_workers, workload.plain_loader(probe.settings)
     reporter = _Reporter(plain.collate_fn, plain.worker_init_fn)
     order = {} if workload.stream else {"sampler": first_keys(plain, 1) * count}

@@ -143,6 +143,9 @@ def show(outcome: Outcome, tuned_path: str) -> None:
         screen.section("Notes", outcome.tuned.notes)
     if after := outcome.after:
         screen.section(f"What limits the job now: {text.bottleneck(after)}", after.findings)
+    if outcome.edits is not None:
+        screen.section(f"`autotune run` applies {tuned_path}.", outcome.edits)
+        return
     screen.section("Paste into your training script:", [])
     screen.say()
     screen.say(text.paste_lines(outcome, tuned_path))
@@ -153,13 +156,16 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     screen, split = _Screen(sys.stdout), diagnosis.split
     screen.say(f"Bottleneck: {text.bottleneck(diagnosis)}", "bold")
     screen.say()
+    phases = {name: share * split.total_s for name, share in diagnosis.timeline.items()}
     rows = [
         [name, text.duration(seconds), f"{seconds / split.total_s:.0%}" if split.total_s else ""]
-        for name, seconds in text.parts(split).items()
-        if seconds
+        for name, seconds in (phases or text.parts(split)).items()
+        if seconds or phases
     ]
-    screen.table(["Part", f"Per batch of {split.batch_size}", "Of the whole"], rows)
-    screen.say(text.PARTS_OVERLAP, "dim")
+    each = "Per step" if phases else f"Per batch of {split.batch_size}"
+    screen.table(["Part", each, "Of the whole"], rows)
+    if not phases:
+        screen.say(text.PARTS_OVERLAP, "dim")
     if diagnosis.findings:
         screen.section("Findings", diagnosis.findings)
 

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from autotune.records import Diagnosis, Split
 from autotune.report.paste import paste_lines as paste_lines
 from autotune.report.safe import printable as printable
+from autotune.report.units import duration as duration
+from autotune.report.units import number as number
+from autotune.report.units import times as times
 from autotune.settings import spell
 from autotune.tuner.outcome import Outcome
 
@@ -14,6 +17,8 @@ _SLOW_PART = {
     "transfer": "copying batches to the device",
     "overhead": "the fixed cost of each step",
     "compute": "the model's arithmetic",
+    "evaluation": "running the model without training it",
+    "rest": "work outside the training step",
 }
 WORTH_MEANS = "Worth: roughly, the tuned speed over the speed with that one setting put back."
 PARTS_OVERLAP = "Each part is timed alone. With workers they overlap, so they need not add up."
@@ -24,22 +29,6 @@ class Change(NamedTuple):
     before: str
     after: str
     worth: float | None  # the tuned speed over the speed with this one put back
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def times(ratio: float) -> str:
-    return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:,.1f}x"
-
-
-def duration(seconds: float) -> str:
-    units = (("days", 86400, 2), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 1), ("ms", 1e-3, 1))
-    for unit, size, least in units:
-        if seconds >= size * least:
-            return f"{number(seconds / size)} {unit}"
-    return f"{number(seconds * 1e6)} us" if seconds > 0 else "0 s"
 
 
 def changes(outcome: Outcome) -> list[Change]:

@@ -18,9 +18,9 @@ _POLL_S = 0.005
 
 
 class Forked:
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(self, function: Callable[[], Any], threads: int = 0) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._done, threads = False, torch.get_num_threads()
+        self._done, threads = False, threads or torch.get_num_threads()
 
         def work() -> None:
             torch.set_num_threads(threads)

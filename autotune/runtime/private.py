@@ -3,6 +3,7 @@
 import functools
 import os
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from importlib import import_module
 from operator import attrgetter
@@ -18,6 +19,7 @@ _TORCH = os.path.dirname(torch.__file__)
 _hooks, _later_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+PREPARES_STEP = "_patch_step_function"  # which every optimizer calls as it is made or loaded
 foreach_div_, foreach_mul = torch._foreach_div_, torch._foreach_mul
 without_autocast = torch._C._DisableAutocast
 
@@ -52,16 +54,34 @@ def fused_kernel(name: str) -> Callable[..., None] | None:
     return getattr(torch, f"_fused_{name}_", None)
 
 
-def step_is_observed(optimizer: Optimizer) -> bool:
-    """Whether anything but a scheduler would notice if `optimizer.step` were not called."""
+def is_observed(tensor: torch.Tensor) -> bool:
+    """Whether anything waits for the gradient of a tensor that is no leaf."""
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _OPTIMIZERS._global_optimizer_pre_hooks
         or _OPTIMIZERS._global_optimizer_post_hooks
+    )
+
+
+def step_is_observed(optimizer: Optimizer) -> bool:
+    """Whether anything but a scheduler would notice if `optimizer.step` were not called."""
+    return (
+        has_step_hooks(optimizer)
         or not is_torchs(optimizer.__dict__.get("step"))
         or not _is_torchs_method(type(optimizer).step)
     )
+
+
+def optimizer_like(optimizer: Optimizer, groups: list[Any], state: dict[Any, Any]) -> Optimizer:
+    twin = object.__new__(type(optimizer))
+    held = {"defaults": dict(optimizer.defaults), "state": defaultdict(dict, state)}
+    twin.__setstate__({**held, "param_groups": groups})
+    return twin
 
 
 def is_torchs(function: Any) -> bool:
@@ -123,3 +143,20 @@ without_autograd = getattr(torch._C, "_AutoDispatchBelowAutograd", torch.no_grad
 
 # As PyTorch has it, whatever `autotune run` has put in its place since.
 iterate = DataLoader.__iter__
+
+
+def iterates_plainly(loader: DataLoader[Any]) -> bool:
+    """Whether a subclass leaves the order and the reading to DataLoader."""
+    names = ("_get_iterator", "_index_sampler", "_auto_collation")
+    return all(getattr(type(loader), name) is getattr(DataLoader, name) for name in names)
+
+
+def report_deaths_only_when_read(iterator: Any) -> None:
+    """PyTorch would raise a worker's death from a signal handler, in whatever line is running."""
+    if getattr(iterator, "_worker_pids_set", False):
+        torch.utils.data._utils.signal_handling._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()

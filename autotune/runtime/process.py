@@ -16,7 +16,7 @@ from autotune.machine import allocator
 from autotune.runtime import private
 from autotune.settings import Settings, describe
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _told: set[Settings] = set()
 
 
@@ -82,7 +82,7 @@ def apply(settings: Settings) -> Settings:
 def autocast_arguments(settings: Settings) -> tuple[str, torch.dtype] | None:
     if settings.autocast == "none":
         return None
-    return torch.device(settings.device).type, _DTYPES[settings.autocast]
+    return torch.device(settings.device).type, DTYPES[settings.autocast]
 
 
 def autocast(settings: Settings) -> AbstractContextManager[Any]:

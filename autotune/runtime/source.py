@@ -10,15 +10,15 @@ import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any, NamedTuple
-
-import torch
 
 import autotune
 
 PACKAGE = os.path.dirname(autotune.__file__) + os.sep
+TORCH = os.path.dirname(getattr(find_spec("torch"), "origin", "torch/")) + os.sep
 _PLUMBING = (
-    os.path.dirname(torch.__file__) + os.sep,
+    TORCH,
     PACKAGE,
     "<frozen",
     "<string>",
@@ -44,6 +44,10 @@ def blame(lines: Sequence[tuple[str, int]]) -> str:
     known = [line for line in lines if is_users(line[0])]
     known += [line for line in lines if not line[0].startswith(_PLUMBING)]
     return place(*known[0]) if known else ""
+
+
+def callers_line(frame: types.FrameType) -> str:
+    return blame([(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame)])
 
 
 def failing_line(error: BaseException, users_only: bool = False) -> str:

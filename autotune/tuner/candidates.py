@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.diagnosis.findings import workers_could_pay, workers_needed
-from autotune.records import Facts
+from autotune.records import CACHE_ROOM, Facts
 
 _LARGEST_BATCH = 65_536
 _OFF = (False, None)
-_CACHE_ROOM, _GPU_CACHE_ROOM = 0.6, 0.5  # of the free memory. The job needs the rest
+_GPU_CACHE_ROOM = 0.5  # of its free memory
 _CPU_MAY_WIN_S = 0.02  # a GPU's step that takes longer has enough arithmetic to keep it ahead
 _GPU_THREADS = 4  # a GPU's trainer only launches kernels and collates
 _AMPERE = (8, 0)  # the first GPUs with bf16 and TF32
@@ -73,10 +73,11 @@ def _cache(facts: Facts) -> Candidates:
     needed, free = facts.cache_bytes, facts.free_bytes
     if facts.data.no_cache:
         return RuledOut(facts.data.no_cache, ["none"], tell=True)
-    if not facts.data.in_tensors and needed > _CACHE_ROOM * free:
+    if not facts.data.in_tensors and needed > CACHE_ROOM * free:
         reason = f"it would take {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free"
         return RuledOut(reason, ["none"], tell=True)
     fits = facts.data.on_device or needed < _GPU_CACHE_ROOM * facts.setup.gpu_room_bytes
+    fits = fits and not facts.supports.is_script  # which moves its batches itself
     return ["none", "memory", "device"] if fits and not facts.data.ragged else ["none", "memory"]
 
 

@@ -108,7 +108,7 @@ def conclude(
             same_batch=same_batch if best.batch_scale != 1 else None,
             machine=resources.identity(),
             workload=identity.fingerprint(context.config, facts.setup),
-            notes=context.notes,
+            notes=list(context.notes),
         ),
         config=context.config,
         facts=facts,

@@ -6,10 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from optuna.storages.journal import BaseJournalBackend
-
-from autotune.errors import ConfigError
 
 
 class Journal(BaseJournalBackend):
@@ -54,21 +51,3 @@ class Journal(BaseJournalBackend):
                 f"{path.name} cannot be written ({error.strerror}), so --resume will not find "
                 "every trial. Make room, or choose another folder with -o."
             )
-
-
-@contextmanager
-def sole_writer(output: Path) -> Iterator[None]:
-    """The system releases the lock when a search is killed."""
-    lock = FileLock(output.with_name(f".{output.name}.lock"))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise ConfigError(
-            f"{output}: another search is writing it. Wait, or choose another file with -o."
-        ) from None
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            Path(lock.lock_file).unlink()
-        lock.release()

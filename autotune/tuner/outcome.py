@@ -20,6 +20,20 @@ class Outcome:
     usage: Usage | None = None  # with the tuned settings
     worth: dict[str, float] = field(default_factory=dict)  # speed-up lost by putting one back
     curves: list[Curve] = field(default_factory=list)
+    edits: list[str] | None = None  # for a script: the changes as plain PyTorch
+
+    def as_dict(self) -> dict[str, Any]:
+        trials = [
+            {
+                "settings": trial.settings.model_dump(mode="json"),
+                "samples_per_s": trial.samples_per_s,
+                "finished_at": trial.finished_at.isoformat(),
+                "reason": trial.reason,
+                "status": trial.status,
+            }
+            for trial in self.trials
+        ]
+        return {**self.tuned.as_dict(), "trials": trials}
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,8 @@ class Search:
         if self._start is None or (self.trials.space.must_change and not self.trials.cleared):
             return None
         trials = self.trials
-        self._context.note("The search was interrupted. Continue it with --resume.")
+        if not trials.space.facts.supports.is_script:
+            self._context.note("The search was interrupted. Continue it with --resume.")
         checked = [s for s in trials.winners if s.batch_scale == 1 and trials.history.works(s)]
         best = max([self._start, *checked], key=trials.value)
         choice = BatchChoice(trials.cleared[-1] if trials.cleared else None)
@@ -112,7 +113,7 @@ class Search:
             first = [Trial.of(saved.facts.baseline, saved.facts.timing)]
             context.note(f"Resumed after {len(saved.trials)} saved trials.", True)
         else:
-            if resume:
+            if resume and not context.runner.supports.is_script:
                 context.note("There was no saved search to resume, so this one starts anew.", True)
             facts, first = inspection.inspect(context, setup, baseline)
             saved = Saved(facts, [])

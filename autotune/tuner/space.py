@@ -24,9 +24,9 @@ _SHARED_MEMORY_ROOM = 0.7  # for the workers' batches. Other programs use it too
 
 
 class ImpossiblePin(ConfigError):
-    def __init__(self, source: str, problem: str) -> None:
-        super().__init__(f"{source}search.{problem}. Remove the pin, or the cause.")
-        self.problem = problem
+    def __init__(self, source: str, name: str, values: str, reason: str) -> None:
+        self.name, self.reason, self.problem = name, reason, f"{name}: cannot be {values}: {reason}"
+        super().__init__(f"{source}search.{self.problem}. Remove the pin, or the cause.")
 
     def __reduce__(self) -> Any:
         return ConfigError, self.args  # for the other ranks
@@ -37,6 +37,7 @@ class Space:
         self.facts, self.baseline, self._config = facts, facts.baseline, context.config
         self.limits = {name: list(values) for name, values in context.config.search.items()}
         self.choices = {name: self._choices(context, name) for name in CANDIDATES}
+        self.held: set[str] = set()  # for now, at the baseline's value or the first that is pinned
         self._banned: set[tuple[str, Any]] = set()
         product, sizes = self.baseline.samples_per_update, self.limits.get("batch_size")
         self._accumulations = self.choices["accumulate"]
@@ -51,6 +52,8 @@ class Space:
         found = CANDIDATES[name](self.facts)
         if name not in self.facts.supports.settings:
             found = RuledOut(f"{self.facts.supports.name} cannot apply it")
+        if name == "batch_size" and self.facts.supports.is_script:
+            return [own]
         if not isinstance(found, RuledOut):
             return wanted or list(dict.fromkeys([own, *found]))
         allowed = list(dict.fromkeys([own, *found.rest]))
@@ -58,7 +61,7 @@ class Space:
         if wanted and refused == wanted:
             source = context.job.source and f"{context.job.source}: "
             values = " or ".join(map(spell, wanted))
-            raise ImpossiblePin(source, f"{name}: cannot be {values}: {found.reason}")
+            raise ImpossiblePin(source, name, values, found.reason)
         if refused or (found.tell and not wanted):
             context.note(f"{_TITLES.get(name, f'`{name}` is limited')}: {found.reason}.")
         if wanted:
@@ -83,7 +86,8 @@ class Space:
         return not self._banned.isdisjoint(settings)
 
     def values(self, name: str) -> list[Any]:
-        return [value for value in self.choices[name] if (name, value) not in self._banned]
+        allowed = [value for value in self.choices[name] if (name, value) not in self._banned]
+        return allowed[:1] if name in self.held else allowed
 
     def starts(self) -> Iterator[Settings]:
         """The baseline with the config's pins. More than one where a list lacks its value."""

@@ -39,6 +39,18 @@ class Pending:
             device = self._device = inputs[recording.trained[0]].device
             self._random = process.generator_states(device) if recording.draws else None
 
+    def is_loss(self, tensor: Tensor) -> bool:
+        """As the replay gave it, and not yet differentiated."""
+        ours = getattr(tensor.grad_fn, "pending", None) is self and self.gradients is not None
+        return ours and tensor.output_nr == self._recording.loss
+
+    def undo(self) -> None:
+        """After a replay that failed part of the way through."""
+        for index, before in self._before.items():
+            self._inputs[index].data.copy_(before)
+        if self._random:
+            process.set_generator_states(self._random, self._device)
+
     def hand_over(self, borrowers: Container[int] = ()) -> None:
         """The tensors whose ids are in `borrowers` may get a gradient that is overwritten later."""
         gradients, self.gradients, inputs = self.gradients, None, self._inputs
@@ -80,6 +92,7 @@ class Pending:
     def _recompute(self, given: dict[int, Tensor]) -> Sequence[Tensor | None]:
         """For any other backward pass, the graph runs again eagerly, with the same draws."""
         recording, higher_order = self._recording, torch.is_grad_enabled()
+        recording.recomputed = True
         with torch.enable_grad(), process.same_generators(self._device), recording.precision():
             # Aliases, so that the tensors' own hooks run once, when autograd reaches them.
             inputs = [tensor.view_as(tensor) for tensor in self._inputs]

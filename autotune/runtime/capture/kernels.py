@@ -35,7 +35,7 @@ def options(mode: str) -> dict[str, Any]:
 
 
 def _thin_product(left: Tensor, right: Tensor) -> Any:
-    """A call into BLAS costs more than such a product, which as a sum joins the kernel beside it."""
+    """A call into BLAS costs more than such a product. As a sum, it joins the next kernel."""
     sizes = (*left.shape, right.shape[1])
     thin = min(sizes) == 1 and math.prod(sizes) <= _SMALL_PRODUCT
     if not (thin and left.is_cpu and left.dtype == torch.float32):

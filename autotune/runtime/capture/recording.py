@@ -12,12 +12,15 @@ from torch.fx import GraphModule
 
 from autotune.runtime import private, process
 from autotune.runtime.capture import kernels, refusals
+from autotune.runtime.capture.background import Compiler, NotYet
 from autotune.runtime.capture.cuda_graphs import Captured, Graphs
 from autotune.runtime.capture.gradients import Delivery, Pending
 from autotune.runtime.capture.refusals import Unrecordable
+from autotune.runtime.capture.variant import Variant
 
 # The relative error that reordered sums can give: in float32 on a CPU, in TF32, and in 16 bits.
 _EXACT, _TF32, _HALF = 0.01, 0.05, 0.25
+_HALF_LOSS = 0.05  # by which 16 bits may move the loss, where the script has 32
 _SMALL = 0.01  # of the largest gradient. A smaller one may be nothing but rounding noise
 
 
@@ -76,6 +79,11 @@ def _agree(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) -
     )
 
 
+def _casts_to_fp16(graph: GraphModule) -> bool:
+    values = map(refusals.value, refusals.nodes(graph))
+    return any(getattr(each, "dtype", None) is torch.float16 for each in values)
+
+
 class Recording:
     """Dynamo's code calls it in place of the graph. It leaves the gradients in `pending`."""
 
@@ -87,6 +95,8 @@ class Recording:
         compile_mode: str,
         graphs: Graphs | None,
         attaches: bool,
+        variant: Variant,
+        compiler: Compiler,
     ) -> None:
         """With `attaches`, the loss has a backward pass of its own, for a script to call."""
         self.graph, self.loss, self._mode, self._graphs = graph, loss, compile_mode, graphs
@@ -96,6 +106,11 @@ class Recording:
         if graphs is not None:
             refusals.check_for_cuda_graph(graph, self._device)
         kind = self._device.type
+        if attaches and _casts_to_fp16(graph):
+            raise Unrecordable("your fp16 gradients must be scaled before they are computed")
+        self._variant, self._compiler = variant, compiler
+        self._forward = variant.of(graph, self._device) if variant else graph
+        self._traced: tuple[GraphModule, str] | None = None
         cast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self.precision = partial(torch.autocast, kind, *cast)  # as the script has it here
         self.count = len(outputs)
@@ -106,7 +121,7 @@ class Recording:
         self._seen = [weakref.ref(tensor) for tensor in inputs]
         self.owners: list[int] = []  # the inputs that get a gradient
         self.written: list[int] = []
-        self.draws = False
+        self.draws = self.recomputed = False
         self.pending: Pending | None = None
         self.delivery = Delivery()
         self._run: Any = None
@@ -116,11 +131,14 @@ class Recording:
         return self._run is not None
 
     def _joint(self, *inputs: Tensor) -> list[Tensor]:
+        return self._differentiate(self._forward, inputs)
+
+    def _differentiate(self, forward: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
         leaves = list(inputs)
         for index in self.trained:
             leaves[index] = inputs[index].detach().requires_grad_()
         with torch.enable_grad():
-            outputs = self.graph(*leaves)
+            outputs = forward(*leaves)
         with private.without_autocast():
             wanted = [leaves[index] for index in self.trained]
             found = torch.autograd.grad(outputs[self.loss], wanted, allow_unused=True)
@@ -129,11 +147,17 @@ class Recording:
 
     def _build(self, given: Sequence[Tensor]) -> None:
         inputs = [tensor.data for tensor in given]
+        if self._mode != "none":
+            if self._traced is None:
+                with _fresh_casts():
+                    graph = kernels.trace(self._joint, inputs)
+                self._traced = graph, kernels.key_of(graph, inputs, self._mode)
+            self._compiler.wait_for(self._traced[0], inputs, self._mode, self._traced[1])
         rewind = _Rewind(inputs, self._device)
         before = process.generator_states(self._device)
         try:
             with _fresh_casts():
-                expected = [result.to("cpu", copy=True) for result in self._joint(*inputs)]
+                expected = [t.to("cpu", copy=True) for t in self._differentiate(self.graph, inputs)]
                 self.written, drawn = rewind.written(), process.generator_states(self._device)
                 self.draws = not all(map(torch.equal, before, drawn))
                 changed = [inputs[index].to("cpu", copy=True) for index in self.written]
@@ -144,6 +168,7 @@ class Recording:
             count, tolerance = self.count, self._tolerance()
             if not (
                 _agree(results[:count], expected[:count], tolerance)
+                and _agree([results[self.loss]], [expected[self.loss]], self._loss_tolerance())
                 and _agree(results[count:], expected[count:], tolerance)
                 and _agree([inputs[index] for index in self.written], changed, tolerance)
                 and all(map(torch.equal, drawn, process.generator_states(self._device)))
@@ -154,7 +179,12 @@ class Recording:
         self._note_copies(inputs, results)
         self._run = run
 
+    def _loss_tolerance(self) -> float:
+        return _HALF if self._variant.autocast == "none" else _HALF_LOSS
+
     def _tolerance(self) -> float:
+        if self._variant.autocast != "none":
+            return _HALF
         halves = (torch.float16, torch.bfloat16)
         values = [refusals.value(node) for node in refusals.nodes(self.graph)]
         if any(getattr(each, "dtype", None) in halves for each in values):
@@ -174,9 +204,8 @@ class Recording:
 
     def _compile(self, given: Sequence[Tensor], inputs: list[Tensor]) -> Any:
         self._function: Any = self._joint
-        if self._mode != "none":
-            graph = kernels.trace(self._joint, inputs)
-            key = kernels.key_of(graph, inputs, self._mode)
+        if self._traced:
+            graph, key = self._traced
             self._function = kernels.build(graph, inputs, self._mode, key)
         if self._graphs is None:
             return self._function
@@ -213,7 +242,7 @@ class Recording:
                 self._build(inputs)
             elif moved := self._run.moved(inputs):
                 self._capture_anew(inputs, moved)
-        except Unrecordable:
+        except (Unrecordable, NotYet):
             raise
         except Exception as error:
             raise refusals.from_failure(error) from None

@@ -6,10 +6,12 @@ from typing import Any
 
 from autotune.errors import Cause, Reason, warn
 from autotune.runtime import tree
+from autotune.runtime.capture.background import Compiler, NotYet
 from autotune.runtime.capture.cuda_graphs import Graphs
 from autotune.runtime.capture.gradients import Pending
 from autotune.runtime.capture.recording import Recording
-from autotune.runtime.capture.refusals import Unrecordable
+from autotune.runtime.capture.refusals import Unrecordable, from_failure
+from autotune.runtime.capture.variant import Variant
 
 _MOST_RECORDINGS = 8
 _MOST_SHAPES = 256
@@ -21,16 +23,29 @@ _UNSETTLED, _UNSETTLED_SHAPES = 6, 64  # misses in a row that deserve a warning
 class Replay:
     """Stands in for `function(*arguments)`, which returns the loss and anything else."""
 
-    def __init__(self, compile_mode: str, cuda_graph: bool, attaches: bool = False) -> None:
+    def __init__(
+        self,
+        compile_mode: str,
+        cuda_graph: bool,
+        attaches: bool = False,
+        variant: Variant | None = None,
+        compiler: Compiler | None = None,
+    ) -> None:
         self._graphs = Graphs() if cuda_graph else None
         self._backend = partial(
-            Recording, compile_mode=compile_mode, graphs=self._graphs, attaches=attaches
+            Recording,
+            compile_mode=compile_mode,
+            graphs=self._graphs,
+            attaches=attaches,
+            variant=variant or Variant(),
+            compiler=compiler or Compiler(),
         )
+        self._attaches = attaches
         self._guarded: list[Any] = []
         self._misses: dict[Hashable, tuple[int, int]] = {}  # how many, and the call of the first
         self._latest: Hashable = None  # the shapes of the last recording
         self._calls = self._in_a_row = 0
-        self._stopped = False
+        self.stopped = self.waits = False  # for the compiler
         self.recordings = self.replays = 0
         self.problem = ""
 
@@ -38,21 +53,33 @@ class Replay:
         self, function: Any, arguments: tuple[Any, ...]
     ) -> tuple[Any, Any, Pending] | None:
         """The function's results and their gradients. None if the caller must run it eagerly."""
-        if self._stopped:
+        if self.stopped:
             return None
-        self._calls += 1
+        self._calls, self.waits = self._calls + 1, False
         if self._graphs and len(self._graphs) > _MOST_RECORDINGS:  # weights that moved add graphs
             self._clear()
         try:
             for guarded in self._guarded:
+                if self._attaches and guarded.run.recomputed:
+                    raise Unrecordable("another backward pass goes through the step's results")
                 if results := guarded(function, arguments):
                     return results[0], results[1], self._after_replay(guarded)
             self._miss(function, arguments)
             return None
         except Unrecordable as refusal:
             problem = refusal.reason
+        except NotYet:
+            self.waits = True
+            return None
+        except Exception as error:
+            if not self._attaches:
+                raise
+            for guarded in self._guarded:
+                if guarded.run.pending:
+                    guarded.run.pending.undo()
+            problem = from_failure(error).reason
         # Outside the handler, whose traceback would hold the memory that the eager step needs.
-        self._stopped, self.problem = True, ""
+        self.stopped, self.problem = True, ""
         self._clear()
         self._say(problem)
         return None
@@ -107,4 +134,5 @@ class Replay:
     def _say(self, problem: str) -> None:
         self.problem = Reason(problem, getattr(problem, "cause", Cause.UNRECORDABLE))
         what = "Tracing is" if self._graphs is None else "CUDA Graphs are"
+        what = "Replaying the step is" if self._attaches else what
         warn(f"{what} off: {problem}.")

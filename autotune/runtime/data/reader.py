@@ -34,6 +34,12 @@ def _counted(collate: Callable[[Any], Any], batched: bool, samples: Any) -> tupl
     return count(samples) if batched else 1, collate(samples)
 
 
+def _iterate(loader: DataLoader[Any]) -> Iterator[Any]:
+    batches = private.iterate(loader)
+    private.report_deaths_only_when_read(batches)
+    return batches
+
+
 class _Feed:
     """A sampler for persistent workers, which are given a new order in each epoch."""
 
@@ -90,6 +96,11 @@ class Reader:
     def _active_cache(self) -> Cache | None:
         return self.cache if self.settings.cache != "none" else None
 
+    @property
+    def is_filling(self) -> bool:
+        cache = self._active_cache
+        return cache is not None and not cache.complete and cache.miss_share > 0
+
     def invalidate(self) -> None:
         """Drop the cache and the workers, after a change that the loader cannot notice."""
         self._restart()
@@ -112,7 +123,14 @@ class Reader:
             "which is slower than tuned. Search again with `cache: none`."
         )
 
+    def read_from(self, source: DataLoader[Any]) -> None:
+        """A new loader with the same dataset and collate function keeps the cache."""
+        self.source, self._persistent, self._epochs = source, None, 0
+
     def __iter__(self) -> Iterator[Any]:
+        return self.serve(*self.begin())
+
+    def begin(self) -> tuple[Order | None, torch.Generator]:
         source = self.source
         order = None if self._is_stream else Order(source)
         # A DataLoader draws its workers' seed now, and with no workers the order only later.
@@ -122,9 +140,10 @@ class Reader:
         if order and source.num_workers:
             order.begin()
         self._epochs += 1
-        return self._epoch(order, seeds)
+        return order, seeds
 
-    def _epoch(self, order: Order | None, seeds: torch.Generator) -> Iterator[Any]:
+    def serve(self, order: Order | None, seeds: torch.Generator) -> Iterator[Any]:
+        """The rest of an epoch."""
         restarts, finished, source, changes = 0, False, self.source, self._changes
         while not finished:
             self._look_for_changes()
@@ -214,7 +233,7 @@ class Reader:
         self._changes.close_what_we_opened()
         busy = self._persistent_user and self._persistent_user()  # an epoch inside an epoch
         if busy or not self.settings.persistent_workers:
-            yield from private.iterate(
+            yield from _iterate(
                 self._loader(order, seeds, self.settings.replace(persistent_workers=False))
             )
             return
@@ -224,7 +243,7 @@ class Reader:
         self._feed.order = order or ()
         lease = _Feed()  # it lives as long as this generator does
         self._persistent_user = weakref.ref(lease)
-        yield from private.iterate(self._persistent)
+        yield from _iterate(self._persistent)
 
     def _from_cache(self, cache: Cache, order: Order, seeds: torch.Generator) -> Batches:
         # A sampler over some of the rows never completes the cache.
@@ -254,7 +273,7 @@ class Reader:
         self._changes.close_what_we_opened()
         encoder = Encoder(encode, self.source.worker_init_fn)
         settings = self.settings.replace(persistent_workers=False, pin_memory=False)
-        return private.iterate(self._loader(wanted, seeds, settings, encoder))
+        return _iterate(self._loader(wanted, seeds, settings, encoder))
 
     def _loader(
         self, rows: Any, seeds: torch.Generator, settings: Settings, encoder: Encoder | None = None

@@ -130,6 +130,15 @@ def lay_out(optimizer: Optimizer, group: dict[str, Any], fused: bool) -> None:
                 state[name] = value.to(p.device, torch.float32)
 
 
+def count_steps_as_made(optimizer: Optimizer) -> None:
+    """After fused steps: each count is a tensor of its own again, where PyTorch would keep it."""
+    for group in optimizer.param_groups:
+        there = group.get("fused") or group.get("capturable")
+        for p in group["params"]:
+            if isinstance(count := optimizer.state.get(p, {}).get("step"), Tensor):
+                optimizer.state[p]["step"] = count.to(p.device if there else "cpu", copy=True)
+
+
 def _like(p: Tensor, value: Tensor) -> Tensor:
     if value.shape != p.shape or value.layout != torch.strided:
         return value

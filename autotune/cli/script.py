@@ -1,0 +1,70 @@
+"""Tells our arguments from a script's, and starts the script outside the argument parser."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from autotune.attach.launcher import Command, launch
+from autotune.cli import BEGAN
+from autotune.errors import ConfigError
+from autotune.session.options import Mode, Options, job_of, parse_pins
+from autotune.session.session import Session
+
+_WITH_VALUES = ("--tuned", "--budget", "--set", "--report", "--output", "-o")
+MODULE = "-m"
+given: list[Command] = []  # as `split` found it
+waiting: list[Callable[[], None]] = []  # what is to run once the parser has returned
+
+
+def split(words: list[str]) -> list[str]:
+    """The words that are ours. Everything after a script's name is the script's."""
+    if words[:1] not in (["run"], ["search"], ["diagnose"]):
+        return words
+    at = 1
+    while at < len(words) and words[at].startswith("-") and words[at] not in (MODULE, "--"):
+        at += 2 if words[at] in _WITH_VALUES else 1
+    ours, rest = words[:at], words[at:]
+    rest = rest[1:] if rest[:1] == ["--"] else rest
+    python = bool(rest) and re.fullmatch(r"python[\d.]*(\.exe)?", os.path.basename(rest[0]))
+    if python:
+        rest = rest[1:]
+        if rest[:1] == ["-u"]:
+            os.environ["PYTHONUNBUFFERED"], rest = "1", rest[1:]
+    is_module = rest[:1] == [MODULE]
+    rest = rest[1:] if is_module else rest
+    if not rest:
+        return ours
+    if words[0] != "run" and not (python or is_module or rest[0].endswith(".py")):
+        return words
+    given.append(Command(rest[0], tuple(rest[1:]), is_module))
+    return [*ours, "--", rest[0]]
+
+
+def prepare(
+    mode: Mode,
+    tuned: Path | None = None,
+    budget: str | None = None,
+    pins: list[str] | None = None,
+    report: Path | None = None,
+    as_json: bool = False,
+) -> Options:
+    (command,) = given
+    command.check()
+    path = None if mode == "diagnose" else (tuned or Path(f"{command.name}.tuned.yaml")).absolute()
+    if Path(command.target).resolve() in (each.resolve() for each in (path, report) if each):
+        raise ConfigError(f"{command.target}: would be overwritten. Choose another file.")
+    job = job_of(parse_pins(pins or []), budget)
+    options = Options(mode, command.target, path, job, report and report.absolute())
+
+    def start() -> None:
+        if mode == "run":
+            Session(options, BEGAN).start()
+            launch(command)
+        else:
+            from autotune.session.observe import Observation
+
+            Observation(options, as_json, BEGAN).run(command)
+
+    waiting.append(start)
+    return options

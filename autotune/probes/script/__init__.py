@@ -1,0 +1,1 @@
+"""Answers the search's questions from the steps of a running script."""

@@ -1,0 +1,182 @@
+"""Which steps of a running script answer each probe."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from autotune.attach.seams import Seams
+from autotune.capabilities import SCRIPT
+from autotune.errors import Cause
+from autotune.machine.usage import Meter
+from autotune.probes import questions
+from autotune.probes.script import job, timing
+from autotune.probes.script.timeline import Sampler
+from autotune.probes.script.timing import Pace, Steps
+from autotune.records import (
+    DataFacts,
+    Failure,
+    Split,
+    StepFacts,
+    Timeline,
+    Timing,
+    Usage,
+    Verdict,
+    WorkerFacts,
+)
+from autotune.runtime import process
+from autotune.settings import DERIVED, Settings
+
+_OPERATION_S, _UPDATE_OPERATIONS = 8e-6, 7  # Python's and the dispatcher's time, and plain Adam's
+_SHORTEST_WINDOW_S, _WINDOWS_PER_TRAINED = 0.06, 100  # so that a short job is not spent on trials
+
+
+class Answers:
+    def __init__(
+        self, seams: Seams, model: job.Model, apply: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._seams, self._model, self._apply = seams, model, apply
+        self.setup = job.describe(seams, model)
+        self.baseline = Settings(**self.setup.implied)
+        self.fixed = job.cannot_change(seams, model)
+        self.supports = replace(SCRIPT, settings=SCRIPT.settings - self.fixed.keys())
+        self.trained_s: Callable[[], float] = lambda: math.inf
+        self.on_survived: Callable[[], None] = lambda: None
+        self.spent_s = 0.0  # on measuring
+        self.timeline: Timeline | None = None
+        self._paces: dict[Settings, Pace] = {}
+        self._full_cache = timing.FullCache(seams)
+        self._paging_s = 0.0  # what each step took more before freed memory was kept
+
+    def changes(self, settings: Settings) -> dict[str, Any]:
+        return {k: v for k, v in settings.changes_from(self.baseline).items() if k not in DERIVED}
+
+    def answer(self, probe: questions.Probe[Any]) -> Steps[Any]:
+        match probe:
+            case questions.Time():
+                return (yield from self._time(probe))
+            case questions.Watch():
+                return (yield from self._watch(probe))
+            case questions.Wait():
+                self._apply(self.changes(probe.settings))
+                self._seams.steps.forget_others()
+                while self.trained_s() < probe.trained_s:
+                    yield
+                return True
+            case questions.Describe():
+                return self.setup
+            case questions.InspectData():
+                return self._data(False)
+            case questions.InspectWorkers():
+                facts = self._data(True)
+                return WorkerFacts(facts.no_workers, 0, facts.worker_cores)
+            case questions.InspectStep():
+                return self._step()
+            case questions.SplitTime():
+                return self._split(probe)
+        return Verdict()  # a recording and a fused update check themselves, before they are used
+
+    def _data(self, workers: bool) -> DataFacts:
+        loader = self._seams.loaders.training
+        if loader is None or not loader.can_change:
+            reason = self.fixed.get("cache", "its loader is gone")
+            return DataFacts(no_cache=reason, no_workers=reason)
+        return self._seams.loaders.facts(loader, workers)
+
+    def _step(self) -> StepFacts:
+        model = self._model
+        return StepFacts(
+            operations=model.operations,
+            trained_tensors=len(model.shapes),
+            convolutions=model.has("Convolution"),
+            no_fusing=self._seams.updates.why_not_fused(),
+            recurrent=model.has("CudnnRnn"),
+        )
+
+    def _split(self, probe: questions.SplitTime) -> Split:
+        settings, model = probe.settings, self._model
+        pace = self._paces.get(settings) or next(reversed(self._paces.values()))
+        total_s = settings.batch_size * self.setup.world_size / probe.samples_per_s
+        work_s, loader_s = (total_s * part / pace.total_s for part in (pace.work_s, pace.wait_s))
+        if workers := settings.active_workers:
+            loader_s = max(loader_s, self._data(False).sample_s * settings.batch_size / workers)
+        fixed_s = (model.operations + _UPDATE_OPERATIONS * len(model.shapes)) * _OPERATION_S
+        replayed = settings.compile != "none" or settings.cuda_graph
+        share = None if replayed else min(fixed_s, 0.9 * work_s)
+        return Split(loader_s, 0.0, work_s, total_s, settings.batch_size, share)
+
+    def _watch(self, probe: questions.Watch) -> Steps[Timeline]:
+        clock, seconds = self._seams.clock, 0.0
+        self._apply(self.changes(probe.settings))
+        yield
+        sampler, first = Sampler(), clock.steps
+        try:
+            while seconds < probe.seconds:
+                yield
+                seconds += clock.last_s
+        finally:  # the script may end first
+            self.timeline = sampler.stop(clock.steps - first)
+            self.spent_s += seconds
+        return self.timeline
+
+    def _problem(self, changes: dict[str, Any]) -> Failure | None:
+        seams = self._seams
+        refused = seams.dropped | seams.loaders.problems
+        problems = [refused[name] for name in changes if name in refused]
+        problems += [replay.problem for replay in seams.steps.replays if seams.steps.is_on]
+        if (loader := seams.loaders.training) and loader.reader and "cache" in changes:
+            problems.append(loader.reader.cache_problem)
+        problem = next(filter(None, problems), "")
+        cause = getattr(problem, "cause", Cause.OTHER)
+        return Failure("rejected", problem, cause=cause) if problem else None
+
+    def _pace(self, changes: dict[str, Any], window_s: float, most_s: float) -> Steps[Pace]:
+        seams = self._seams
+        self._apply(changes)
+        yield from timing.warm_up(seams)
+        began_s = seams.clock.step_s
+        pace = yield from timing.measure(seams, self._model.device, window_s, most_s)
+        self.spent_s += seams.clock.step_s - began_s + pace.total_s
+        self.on_survived()
+        return pace
+
+    def _time(self, probe: questions.Time) -> Steps[Timing | Failure]:
+        seams, settings, changes = self._seams, probe.settings, self.changes(probe.settings)
+        samples = settings.batch_size * self.setup.world_size
+        earned_s = max(_SHORTEST_WINDOW_S, self.trained_s() / _WINDOWS_PER_TRAINED)
+        window_s, before = min(probe.window_s, earned_s), None
+        if failure := self._problem_before(changes):
+            return failure
+        if settings.keep_freed_memory and not seams.keeps_freed_memory:
+            # It cannot be undone, so its gain is measured once, and holds for later comparisons.
+            window_s *= 2
+            plain = {**changes, "keep_freed_memory": False}
+            before = yield from self._pace(plain, window_s, math.inf)
+            yield from self._pace(changes, 0, math.inf)
+        first, own_s = settings not in self._paces, seams.clock.own_s
+        meter = Meter(process.gpu_uuid(self._model.device)) if first else None
+        loader = seams.loaders.training
+        marks = seams.clock.steps, loader.batches if loader else 0
+        filling = bool(loader and settings.cache != "none")
+        most_s = samples / probe.floor if probe.floor and not filling else math.inf
+        pace = yield from self._pace(changes, window_s, most_s)
+        if failure := self._problem(changes):
+            return failure
+        if before:
+            self._paging_s = min(max(0.0, before.work_s - pace.work_s), before.system_s)
+        if not settings.keep_freed_memory:
+            pace = replace(pace, work_s=pace.work_s + self._paging_s)
+        batches = (loader.batches - marks[1]) / (seams.clock.steps - marks[0]) if loader else 0
+        wait_s = self._full_cache.wait_s(pace.work_s, batches or 1) if filling else None
+        pace = self._paces[settings] = pace if wait_s is None else replace(pace, wait_s=wait_s)
+        return Timing(
+            samples / pace.total_s,
+            setup_s=seams.clock.own_s - own_s if seams.steps.is_on else 0.0,
+            cut_short=pace.cut_short,
+            extrapolated=wait_s is not None,
+            usage=meter.read() if meter else Usage(),
+        )
+
+    def _problem_before(self, changes: dict[str, Any]) -> Failure | None:
+        dropped = [self._seams.dropped[name] for name in changes if name in self._seams.dropped]
+        return Failure("rejected", dropped[0]) if dropped else None

@@ -1,0 +1,108 @@
+"""What a script trains, as its first backward pass and its loaders show."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.attach.loaders import Watched
+from autotune.attach.seams import Seams
+from autotune.records import Setup
+from autotune.runtime import distributed, private, process
+from autotune.runtime.data.workers import start_method
+from autotune.settings import LOADING, RECORDED
+
+NO_LOADER = "none"
+_OPERATIONS_PER_NODE = 3  # one forward, and about two backward
+
+
+@dataclass(frozen=True)
+class Model:
+    shapes: tuple[tuple[int, ...], ...]
+    device: torch.device
+    operations: int
+    kinds: frozenset[str]  # of its autograd nodes
+
+    @classmethod
+    def of(cls, loss: Tensor) -> "Model":
+        waiting, seen = [loss.grad_fn], set[Any]()
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [following for following, _ in node.next_functions]
+        leaves = [node.variable for node in seen if hasattr(node, "variable")]
+        return cls(
+            tuple(sorted(tuple(p.shape) for p in leaves if isinstance(p, torch.nn.Parameter))),
+            next((p.device for p in leaves if not p.is_cpu), loss.device),
+            _OPERATIONS_PER_NODE * (len(seen) - len(leaves)),
+            frozenset(type(node).__name__ for node in seen),
+        )
+
+    def has(self, *kinds: str) -> bool:
+        return any(name.startswith(kinds) for name in self.kinds)
+
+
+def training_loader(seams: Seams) -> Watched | None:
+    """By the end of the first step, it is the last that gave a batch with gradients on."""
+    return seams.loaders.first_trained
+
+
+def cannot_change(seams: Seams, model: Model) -> dict[str, str]:
+    """The settings that stay as the script has them, each with the reason."""
+    loader, fixed = training_loader(seams), dict[str, str]()
+    if loader is None:
+        fixed |= dict.fromkeys(LOADING, "its batches do not come from a DataLoader")
+    elif not loader.can_change:
+        fixed |= dict.fromkeys(LOADING, "its loader is a stream, or reads in a way of its own")
+    if seams.steps.script_casts:
+        fixed["autocast"] = "it chooses its own precision"
+    if private.tf32() and not seams.changes.get("tf32"):
+        fixed["tf32"] = "it chooses its own precision"
+    if torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
+        fixed["cudnn_benchmark"] = "it asks for deterministic kernels"
+    if not seams.steps.found:
+        fixed |= dict.fromkeys(RECORDED, "no plain run of lines leads from its model to its loss")
+    if model.has("CompiledFunction"):
+        fixed |= dict.fromkeys(RECORDED, "it compiles its own model")
+    if distributed.world_size() > 1:
+        fixed |= dict.fromkeys(RECORDED, "steps are not replayed under DistributedDataParallel")
+    return fixed
+
+
+def identity(seams: Seams, model: Model) -> dict[str, Any]:
+    """Nothing here depends on a rate, a seed or the number of epochs."""
+    loader, weights = training_loader(seams), sum(torch.Size(s).numel() for s in model.shapes)
+    digest = hashlib.sha256(repr(model.shapes).encode()).hexdigest()[:12]
+    own = {"autocast": seams.steps.script_casts, "compile": model.has("CompiledFunction")}
+    return {
+        "model": f"{weights} weights on {model.device.type}, {digest}",
+        "loader": loader.signature if loader else NO_LOADER,
+        "batches": str(loader.shapes if loader else seams.steps.rows),
+        "script": ", ".join(name for name, chosen in own.items() if chosen) or "plain",
+    }
+
+
+def describe(seams: Seams, model: Model) -> Setup:
+    loader, device = training_loader(seams), model.device
+    implied: dict[str, Any] = {"batch_size": seams.steps.rows or 1}
+    if loader:
+        implied = {name: getattr(loader.own, name) for name in (*LOADING, "batch_size")}
+    gpu: dict[str, Any] = {"accelerator": None if device.type == "cpu" else device.type}
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        gpu |= {"gpu_uuid": process.gpu_uuid(device), "gpu_room_bytes": free}
+        gpu["gpu_capability"] = torch.cuda.get_device_capability(device)
+    sized = loader and loader.can_change and hasattr(loader.dataset, "__len__")
+    return Setup(
+        identity=identity(seams, model),
+        implied={**implied, "device": device.type},
+        rows=len(loader.dataset) if loader and sized else None,
+        own_batches=True,
+        cpu_precisions=private.cpu_precisions(),
+        threads=seams.own_threads,
+        forks=start_method() == "fork",
+        world_size=distributed.world_size(),
+        **gpu,
+    )

@@ -1,0 +1,1 @@
+"""One run of a user's script: `run`, `search` and `diagnose`, and `autotune.enable()`."""

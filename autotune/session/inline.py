@@ -1,0 +1,49 @@
+"""`autotune.enable()` and `%load_ext autotune`: what `run` does, from inside the process."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from autotune.attach.outline import Outliner
+from autotune.attach.regions import Region
+from autotune.session.options import Options, job_of
+from autotune.session.session import Session
+
+_current: list[Session] = []
+_OUTLINER = Outliner()
+
+
+def _shell() -> Any:
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
+def enable(**pins: Any) -> None:
+    """Tune the training that follows, as `autotune run` does. `pins` fix settings."""
+    job, shell = job_of(pins, None, flag=""), _shell()
+    process = sys.modules.get("multiprocessing")
+    started = process and getattr(process.current_process(), "_inheriting", False)
+    if started or (Region.handler and not _current):
+        return  # a worker imports the script again, or `autotune run` is at work already
+    disable()
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    name = Path(file).stem if file else "notebook"
+    _current.append(Session(Options("run", name, Path(f"{name}.tuned.yaml").absolute(), job)))
+    _current[0].start()
+    if shell:
+        shell.ast_transformers.append(_OUTLINER)
+
+
+def disable() -> None:
+    """Say what was done, and give PyTorch back as it was."""
+    while _current:
+        _current.pop().finish(restore=True)
+    if (shell := _shell()) and _OUTLINER in shell.ast_transformers:
+        shell.ast_transformers.remove(_OUTLINER)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    enable()
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    disable()

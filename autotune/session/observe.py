@@ -1,0 +1,127 @@
+"""`search` and `diagnose` on a script: they keep its files as they were, and stop it when done."""
+
+import dataclasses
+import json
+import os
+import sys
+import tempfile
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import psutil
+
+from autotune.attach.launcher import Command, launch
+from autotune.report import script as words
+from autotune.report import terminal
+from autotune.runners.protection import protect
+from autotune.runners.watchdog import Watchdog
+from autotune.session.options import Options
+from autotune.session.session import NEVER_TRAINED, Session
+
+if TYPE_CHECKING:
+    from autotune.session.tuning import Tuning
+
+_TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "COMET_MODE": "disabled",
+    "COMET_DISABLE_AUTO_LOGGING": "1",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "SWANLAB_MODE": "disabled",
+    "DISABLE_MLFLOW_INTEGRATION": "TRUE",
+}
+_FAILED, _INTERRUPTED = 1, 130
+
+
+class Observation:
+    def __init__(self, options: Options, as_json: bool, began: float) -> None:
+        self._options, self._as_json, self._pid = options, as_json, os.getpid()
+        self._session = Session(options, began)
+        scratch = Path(tempfile.mkdtemp(prefix="autotune-"))
+        self._watchdog = Watchdog(scratch)
+        self._ours = set(psutil.Process().children())
+        os.environ.update(_TRACKERS_OFF, MLFLOW_TRACKING_URI=(scratch / "mlruns").as_uri())
+        outputs = [path for path in (options.tuned, options.report) if path]
+        hidden = [path.with_name(f".{path.name}") for path in outputs]
+        protect(self._watchdog.originals.folder, scratch, *outputs, *hidden)
+        self._stdout = os.dup(1)  # which is for our result alone
+        os.dup2(2, 1)
+
+    def _on_attach(self, tuning: "Tuning") -> None:
+        tuning.on_finish = lambda: self._stop(0)
+        if tuning.is_first:
+            tuning.emit = terminal.Progress(self._options.job.config.budget)
+
+    def run(self, command: Command) -> NoReturn:
+        self._session.on_attach, status = self._on_attach, 0
+        self._session.start()
+        try:
+            launch(command)
+            for thread in threading.enumerate():
+                if not thread.daemon and thread is not threading.current_thread():
+                    thread.join()
+        except KeyboardInterrupt:
+            status = _INTERRUPTED
+        except SystemExit as ending:
+            if os.getpid() != self._pid:
+                raise
+            if isinstance(ending.code, str):
+                print(ending.code, file=sys.stderr)
+            status = _FAILED if ending.code else 0
+        except Exception as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+            status = _FAILED
+        self._stop(status)
+
+    def _stop(self, status: int) -> NoReturn:
+        """At once: a script's `finally` or `except` would save checkpoints, or carry on."""
+        try:
+            with suppress(Exception):
+                sys.stdout.flush()
+            sys.stdout, sys.stderr = open(self._stdout, "w"), sys.__stderr__  # noqa: SIM115
+            self._session.close()
+            for child in set(psutil.Process().children(recursive=True)) - self._ours:
+                with suppress(psutil.Error):
+                    child.kill()
+            status = self._show(status)
+            sys.stdout.flush()
+        except Exception:
+            traceback.print_exc()
+            status = _FAILED
+        finally:
+            self._watchdog.close()
+            os._exit(status)
+
+    def _show(self, status: int) -> int:
+        session, tuning, options = self._session, self._session.tuning, self._options
+        if tuning and not tuning.is_first:
+            return status
+        study, notes = tuning and tuning.study, [*session.notes, *self._watchdog.notes()]
+        diagnosis = study.diagnosis if study and options.mode == "diagnose" else None
+        if diagnosis and self._as_json:
+            print(json.dumps(dataclasses.asdict(diagnosis), indent=2))
+        elif diagnosis:
+            terminal.show_diagnosis(diagnosis)
+        elif tuning and study and (outcome := tuning.outcome) and options.tuned:
+            if self._as_json:
+                print(json.dumps(outcome.as_dict(), indent=2))
+            else:
+                terminal.show(outcome, options.tuned.name)
+            if not study.is_complete:
+                notes.append("The script ended before the study did. Search again to go on.")
+            notes += [f"Wrote {options.tuned.name}."] if tuning.wrote else []
+            notes.append(session.write_report())
+        elif status:
+            notes.append("Interrupted." if status == _INTERRUPTED else f"{options.name} failed.")
+        elif tuning and tuning.answers:
+            steps, status = tuning.seams.clock.steps, _FAILED
+            notes.append(f"{options.name} ended after {steps} steps. Give it more epochs.")
+        else:
+            notes.append(NEVER_TRAINED.format(options.name) + ".")
+            status = _FAILED
+        sys.stdout.flush()
+        sys.stderr.write(words.block(notes))
+        return status

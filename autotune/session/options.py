@@ -1,0 +1,49 @@
+"""What the user asked of a run, checked before the script starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from autotune import config
+from autotune.capabilities import SCRIPT
+from autotune.config import Job
+from autotune.errors import ConfigError
+
+Mode = Literal["run", "search", "diagnose"]
+
+
+@dataclass(frozen=True)
+class Options:
+    mode: Mode
+    name: str  # of the script, for messages
+    tuned: Path | None
+    job: Job
+    report: Path | None = None
+
+    @property
+    def pins(self) -> dict[str, Any]:
+        return {name: values[0] for name, values in self.job.config.search.items()}
+
+
+def job_of(pins: dict[str, Any], budget: str | float | None, flag: str = "--set ") -> Job:
+    """A config with no factories, since the script has its own model and data."""
+    try:
+        job = config.load(model=Options, dataset=Options, search=pins, budget=budget)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("search.", flag).replace("search: ", flag)) from None
+    for name in job.config.search.keys() - SCRIPT.settings:
+        raise ConfigError(
+            f"{flag}{name}: stays as the script has it. To tune the batch size, the rate or the "
+            "device, write a config: `autotune init` drafts one."
+        )
+    return job
+
+
+def parse_pins(words: list[str]) -> dict[str, Any]:
+    pins: dict[str, Any] = {}
+    for word in words:
+        name, equals, values = word.partition("=")
+        if not (equals and values.strip()):
+            raise ConfigError(f"--set {word}: expected NAME=VALUE, such as num_workers=4.")
+        pins[name.strip().replace("-", "_")] = [each.strip() for each in values.split(",")]
+    return pins

@@ -1,0 +1,111 @@
+"""The study of one run: it starts, resumes and ends the search, and writes what that finds."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from autotune import documents
+from autotune.diagnosis import findings
+from autotune.diagnosis.script import with_timeline
+from autotune.errors import ConfigError
+from autotune.machine import resources
+from autotune.probes import questions
+from autotune.probes.script.answers import Answers
+from autotune.records import Diagnosis, Event
+from autotune.runners.script import ScriptEnded, ScriptRunner
+from autotune.session.options import Options
+from autotune.tuner import inspection
+from autotune.tuner.budget import Budget
+from autotune.tuner.context import Context
+from autotune.tuner.outcome import Outcome
+from autotune.tuner.script import Job, ScriptSearch
+from autotune.tuner.space import ImpossiblePin
+
+_DIAGNOSIS_S, _INSPECTION_WINDOW_S, _TIMELINE_S = 12.0, 0.3, 2.0
+
+
+class Study:
+    def __init__(
+        self,
+        options: Options,
+        answers: Answers,
+        emit: Callable[[Event], None],
+        publish: Callable[[Outcome], None],
+    ) -> None:
+        self._options, self._answers, self._publish = options, answers, publish
+        self.runner = ScriptRunner(answers)
+        budget = Budget(options.job.config.budget, self.runner.clock, 0.0)
+        self.context = Context(options.job, self.runner, resources.inspect(), budget, emit)
+        self._search: ScriptSearch | None = None
+        self._steps: Diagnosis | None = None
+        self.is_complete = False
+        logger = logging.getLogger("autotune")  # the script's own log is not for our records
+        logger.setLevel(logger.level or logging.WARNING)
+
+    def start(self, journal: Path | None, resume: bool) -> None:
+        if self._options.mode == "diagnose":
+            self.runner.start(self._diagnose)
+        else:
+            self.runner.start(lambda: self._tune(journal, resume))
+
+    def _diagnose(self) -> None:
+        context = self.context
+        facts, _ = inspection.inspect(context, *inspection.describe(context), _INSPECTION_WINDOW_S)
+        self._steps = findings.diagnose(facts, facts.baseline, facts.split)
+        context.stage("Watching the loop")
+        context.require(questions.Watch(facts.baseline, _DIAGNOSIS_S))
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        if timeline := self._answers.timeline:
+            return with_timeline(timeline, self._steps, self._answers.baseline.batch_size)
+        return self._steps
+
+    def _tune(self, journal: Path | None, resume: bool) -> None:
+        if self._options.report:
+            self.context.require(questions.Watch(self._answers.baseline, _TIMELINE_S))
+        waits = self._options.mode == "run"
+        job = Job(self._answers.trained_s if waits else lambda: math.inf, self._found)
+        while not self.is_complete:
+            self._search = ScriptSearch(self.context, job)
+            try:
+                self._found(self._search.run(journal, resume))
+                self.is_complete = True
+            except ScriptEnded:
+                if not waits and (outcome := self._search.so_far()):
+                    self._found(outcome)
+                raise
+            except ImpossiblePin as pin:
+                self.unpin(pin.name, pin.reason)
+            except ConfigError:
+                if not resume:
+                    raise
+                resume = False  # what was saved is damaged, or is of other pins
+
+    def unpin(self, name: str, reason: str) -> None:
+        job = self.context.job
+        search = {other: values for other, values in job.config.search.items() if other != name}
+        job = job.model_copy(update={"config": job.config.model_copy(update={"search": search})})
+        self.context = replace(self.context, job=job)
+        self.context.note(f"`{name}` is not as you pinned it: {reason}.")
+
+    def _found(self, outcome: Outcome) -> None:
+        if timeline := self._answers.timeline:
+            size = self._answers.baseline.batch_size
+            before = with_timeline(timeline, outcome.before, size)
+            outcome = replace(outcome, before=replace(before, split=outcome.before.split))
+        self._publish(outcome)
+
+    @property
+    def best(self) -> dict[str, object]:
+        """So far."""
+        best = self._search and self._search.best
+        return self._answers.changes(best) if best else {}
+
+
+def write_report(outcome: Outcome, path: Path, tuned: str) -> None:
+    from autotune.report import html
+
+    documents.write(path, html.page(outcome, tuned))

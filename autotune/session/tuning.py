@@ -1,0 +1,268 @@
+"""Decides, after each of a script's steps, which settings the next one runs with."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from autotune import tuned
+from autotune.attach.seams import Seams
+from autotune.errors import ConfigError
+from autotune.machine import resources
+from autotune.probes.script import job, vetting
+from autotune.probes.script.answers import Answers
+from autotune.records import Event
+from autotune.report import script as words
+from autotune.runtime import distributed
+from autotune.session.options import Options
+from autotune.session.progress import Progress, State
+from autotune.session.ranks import Ranks
+from autotune.session.saved import Saved
+from autotune.settings import IRREVERSIBLE, Settings, describe
+
+if TYPE_CHECKING:  # a run with a tuned file never imports the search
+    from autotune.runtime.capture.background import When
+    from autotune.session.study import Study
+    from autotune.tuner.outcome import Outcome
+
+_SETTLED_S, _SETTLED_STEPS = 0.25, 3  # of training, before which a study is not worth its imports
+_SURVIVED_STEPS = 8  # after which a setting is not blamed for the process's death
+_COMPILING_PAYS_AFTER_S = 30.0  # for each further model, where no core is free
+
+
+class Tuning:
+    def __init__(self, options: Options, note: Callable[[str], None]) -> None:
+        self._options, self._note = options, note
+        self.emit: Callable[[Event], None] = lambda _: None
+        self.on_finish: Callable[[], None] = lambda: None
+        self.seams, self.is_first = Seams(vetting.vet), distributed.rank() == 0
+        self.progress = Progress(options.tuned if self.is_first else None)
+        self.saved: Saved | None = None
+        self.answers: Answers | None = None
+        self.study: Study | None = None
+        self.outcome: Outcome | None = None
+        self.wrote = False
+        self._model: job.Model | None = None
+        self._ranks: Ranks | None = None
+        self._searches, self._cores = self.is_first, 1
+        self._resumes, self._earlier_s, self._wanted_at_s = False, 0.0, math.inf
+        self._survived: dict[str, set[Any]] = {}
+        self._begin()
+
+    def _begin(self) -> None:
+        options, seams, state = self._options, self.seams, self.progress.state
+        if options.mode == "run" and options.tuned and options.tuned.exists():
+            try:
+                self.saved = Saved.read(options.tuned)
+            except ConfigError as error:
+                self._note(f"{error} The script runs untuned, and that file is left as it is.")
+                self._searches = False
+        if self.saved and (changed := tuned.machine_changes(self.saved.file)):
+            self._forget_saved(changed)
+        for name, value in state.killed.items():
+            seams.dropped[name] = (
+                f"an earlier run died while `{describe({name: value})}` was new. "
+                f"Delete {self.progress.path and self.progress.path.name} to try it again"
+            )
+        first = {k: v for k, v in state.best.items() if k not in IRREVERSIBLE}
+        if self.saved:
+            first, seams.loaders.trained_on = (
+                self.saved.changes,
+                self.saved.file.workload.get("loader"),
+            )
+        elif options.mode != "run" or distributed.world_size() > 1:
+            first = {}
+        seams.loaders.trained_on = seams.loaders.trained_on or state.identity.get("loader")
+        seams.steps.when_to_compile = self._when_to_compile
+        seams.clock.on_backward, seams.clock.on_step = self._see_model, self._first_step
+        self.apply(first | options.pins)
+
+    def _forget_saved(self, causes: list[str]) -> None:
+        assert self._options.tuned
+        self._note(f"{self._options.tuned.name} is not applied: {'; '.join(causes)}.")
+        self.saved = None
+
+    def apply(self, changes: dict[str, Any]) -> None:
+        """A value that is new to this run is written down first, in case the process dies of it."""
+        known, state = self._survived, self.progress.state
+        plain = self.answers.baseline if self.answers else Settings()
+        new = {
+            name: value
+            for name, value in changes.items()
+            if value not in known.get(name, ()) and name not in self.seams.dropped
+            if value != getattr(plain, name)
+        }
+        if new != state.trying:
+            state.trying = new
+            self.progress.save()
+        self.seams.apply(changes)
+
+    def _note_survival(self) -> None:
+        if trying := self.progress.state.trying:
+            for name, value in trying.items():
+                self._survived.setdefault(name, set()).add(value)
+            self.progress.state.trying = {}
+            self.progress.save()
+
+    def trained_s(self) -> float:
+        return self._earlier_s + self.seams.clock.step_s
+
+    def _when_to_compile(self) -> "When":
+        """A tuned file's runs compile at one step, so that they repeat exactly."""
+        options, seams = self._options, self.seams
+        if self.saved or options.mode != "run" or "compile" in options.pins:
+            return "now"
+        loader = seams.loaders.training
+        workers = loader.reader.settings.active_workers if loader and loader.reader else 0
+        on_cpu = self._model and self._model.device.type == "cpu"
+        if on_cpu and torch.get_num_threads() + workers < self._cores:
+            return "background"
+        if self.study and not self.study.runner.finished:
+            return "now"  # the search has waited until it pays
+        self._wanted_at_s = min(self._wanted_at_s, self.trained_s())
+        if self.trained_s() < self._wanted_at_s + _COMPILING_PAYS_AFTER_S:
+            return "later"
+        self._wanted_at_s = math.inf
+        return "now"
+
+    def _see_model(self, loss: Tensor) -> None:
+        self._model, self.seams.clock.on_backward = job.Model.of(loss), None
+
+    def _first_step(self) -> None:
+        seams, state = self.seams, self.progress.state
+        model = self._model or job.Model((), torch.device("cpu"), 0, frozenset())
+        answers = self.answers = Answers(seams, model, self.apply)
+        answers.on_survived, identity = self._note_survival, answers.setup.identity
+        if self._options.mode == "run":
+            answers.trained_s = self.trained_s
+        seams.loaders.trained_on, self._cores = identity["loader"], resources.usable_cores()
+        if self.saved and (changed := self.saved.mismatches(identity)):
+            self._forget_saved(changed)
+        self._resumes = state.identity == identity
+        self._earlier_s = state.trained_s if self._resumes else 0.0
+        changes = dict(seams.changes if self.saved or self._resumes else self._options.pins)
+        for name in changes.keys() & answers.fixed.keys():
+            if changes.pop(name) != getattr(answers.baseline, name):
+                self._note(f"`{name}` stays as the script has it: {answers.fixed[name]}.")
+        self.apply(changes)
+        self._ranks = None if self.saved else Ranks.joined()
+        if not self.is_first and self._ranks:
+            seams.clock.on_step = self._follow
+        else:
+            self._searches = self._searches and not self.saved
+            seams.clock.on_step = self._lead
+
+    def _follow(self) -> None:
+        assert self._ranks
+        if (changes := self._ranks.hear()) is not None and changes != self.seams.changes:
+            self.seams.apply(changes)
+        if not self._ranks.following:
+            self._settle()
+
+    def _lead(self) -> None:
+        clock = self.seams.clock
+        if not self.study and clock.steps >= _SURVIVED_STEPS:
+            self._note_survival()
+        more = self._search() if self._searches else clock.steps < _SURVIVED_STEPS
+        if self._ranks:
+            self._ranks.tell(self.seams.changes, more)
+        if not more:
+            self._settle()
+
+    def _search(self) -> bool:
+        """Is it still going on? No fault of the search's may reach the script."""
+        clock, waits = self.seams.clock, self._options.mode == "run" and not self._resumes
+        if clock.steps < _SETTLED_STEPS or (waits and clock.step_s < _SETTLED_S):
+            return True
+        try:
+            study = self.study = self.study or self._start_study()
+            study.runner.tick()
+            if not study.runner.finished:
+                return True
+            error = study.runner.error
+        except Exception as fault:
+            error = fault
+        if error:
+            self._note(f"The search stopped: {error!r:.300}. Please report this.")
+        self.apply(self.changes if self.outcome else {})
+        return False
+
+    def _start_study(self) -> "Study":
+        from autotune.session.study import Study
+
+        answers, path = self.answers, self._options.tuned
+        assert answers
+        study = Study(self._options, answers, self.emit, self._publish)
+        for name in self._options.pins.keys() & answers.fixed.keys():
+            if self._options.pins[name] != getattr(answers.baseline, name):
+                study.unpin(name, answers.fixed[name])
+        study.start(Path(f"{path}.journal") if self.progress.is_ours else None, self._resumes)
+        return study
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """From the script as written."""
+        changes = self.seams.changes
+        if self.answers:
+            found = self.outcome and self.outcome.tuned.settings
+            changes = self.answers.changes(found or self.answers.baseline.replace(**changes))
+        return {name: value for name, value in changes.items() if name not in self.seams.dropped}
+
+    @property
+    def saved_changes(self) -> dict[str, Any] | None:
+        if not (self.saved and self.answers):
+            return None
+        return self.answers.changes(self.answers.baseline.replace(**self.saved.changes))
+
+    @property
+    def edits(self) -> list[str]:
+        loader = self.seams.loaders.first_trained
+        return words.edits(self.changes, loader.line if loader else "", self.seams.updates.line)
+
+    def _publish(self, outcome: "Outcome") -> None:
+        self.outcome, path = outcome, self._options.tuned
+        self.outcome = replace(outcome, edits=self.edits)
+        if path is None or (not outcome.tuned.measured.confirmed and tuned.is_confirmed(path)):
+            return
+        try:
+            if not self.progress.is_ours:
+                raise ConfigError(f"Nothing is saved, since {self.progress.problem}.")
+            outcome.tuned.save(path)
+            self.wrote = True
+        except ConfigError as error:
+            self._note(str(error))
+
+    def _settle(self) -> None:
+        """From here on, only the steps are counted."""
+        seams = self.seams
+        seams.clock.on_step, seams.loaders.may_change = None, False
+        seams.loaders.free_idle_caches()
+        seams.steps.forget_others()
+        self._keep_progress()
+        self.on_finish()
+
+    def _keep_progress(self) -> None:
+        progress, study = self.progress, self.study
+        progress.state.trying = {}
+        if study and (study.is_complete or (self.wrote and self._options.mode == "run")):
+            progress.state = State(killed=progress.state.killed)
+        elif study and self.answers:
+            progress.state.identity = self.answers.setup.identity
+            progress.state.best = study.best or progress.state.best
+            progress.state.trained_s = self.trained_s()
+        progress.save()
+        progress.release()
+
+    def end(self) -> None:
+        """The script has ended, or is to run as written from now on."""
+        if self.study:
+            self.study.runner.end()
+        if self._ranks and self.is_first and self._ranks.following:
+            with suppress(RuntimeError):  # the store went with the process group
+                self._ranks.tell({}, False)
+        self._keep_progress()

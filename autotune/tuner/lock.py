@@ -1,0 +1,27 @@
+"""Keeps two searches from writing one tuned file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from autotune.errors import ConfigError
+
+
+@contextmanager
+def sole_writer(output: Path) -> Iterator[None]:
+    """The system releases the lock when a search is killed."""
+    lock = FileLock(output.with_name(f".{output.name}.lock"), thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ConfigError(
+            f"{output}: another search is writing it. Wait, or choose another file with -o."
+        ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()

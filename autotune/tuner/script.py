@@ -1,0 +1,106 @@
+"""A search whose trials are a script's own steps, so that time spent on a loser is the user's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.diagnosis.findings import is_overhead
+from autotune.errors import Cause
+from autotune.probes import questions
+from autotune.settings import RECORDED, Settings, describe
+from autotune.tuner.conclusion import conclude
+from autotune.tuner.context import Context
+from autotune.tuner.outcome import Outcome
+from autotune.tuner.search import Search
+from autotune.tuner.stages import eager
+from autotune.tuner.stages.batch_size import BatchChoice
+from autotune.tuner.stages.confirm import confirm
+from autotune.tuner.stages.pins import apply_pins
+from autotune.tuner.stages.revert import revert_idle
+
+_EAGER, _TRIALS = 0.55, 0.85  # of the budget
+_CONFIRMING_ROUNDS = 7  # half of whose steps run at the baseline's speed
+# What the job waits for a recording and for a cold compiler: at least, and for each operation.
+_RECORDING_S, _RECORDING_OPERATION_S = 0.6, 0.002
+_COMPILER_S, _COMPILER_OPERATION_S = 12.0, 0.05
+# The part of a step that each can be hoped to save.
+_SAVES = {"autocast": 0.3, "channels_last": 0.15, "cuda_graph": 0.5, "compile": 0.15}
+_SAVES_OF_OVERHEAD = 0.45
+_SHORT_WAIT = 6.0  # seconds of training. A longer wait first gets the result so far written
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the search must know of the run that it is part of."""
+
+    trained_s: Callable[[], float]  # in this run and the earlier ones. Endless, if nothing waits
+    publish: Callable[[Outcome], None]
+
+
+class ScriptSearch(Search):
+    def __init__(self, context: Context, job: Job) -> None:
+        super().__init__(context)
+        self._job = job
+        self.best: Settings | None = None
+
+    def run(self, path: Path | None = None, resume: bool = False) -> Outcome:
+        context, total_s = self._context, self._context.budget.total_s
+        trials = self.trials = self._begin(path, resume)
+        # cuDNN keeps the kernels that it chose in the first step, so that cannot be compared.
+        trials.space.held = {*RECORDED, "cudnn_benchmark"}
+        start = self._start = apply_pins(trials)
+        context.stage("Trying settings")
+        best = self.best = eager.try_guess(trials, start, _EAGER * total_s)
+        best = self.best = eager.tune_eager(trials, best, _EAGER * total_s)
+        best = eager.choose_filling_workers(trials, best, _EAGER * total_s)
+        best = self.best = revert_idle(trials, best, start, _TRIALS * total_s)
+        trials.space.held = {"cudnn_benchmark"}
+        context.stage("Trying recordings of the step")
+        best = self.best = self._record(start, best, _TRIALS * total_s)
+        return self._conclude(start, best)
+
+    def _conclude(self, start: Settings, best: Settings) -> Outcome:
+        context = self._context
+        context.stage("Confirming beside the baseline")
+        rounds = confirm(self.trials, [start, best], context.budget.total_s, _CONFIRMING_ROUNDS)
+        return conclude(self.trials, start, best, BatchChoice(), rounds)
+
+    def _pays_after_s(self, best: Settings, name: str) -> float:
+        """How long the job must have trained, for trying this to have paid for itself by now."""
+        facts = self.trials.space.facts
+        operations, small = facts.step.operations, is_overhead(facts, facts.split)
+        cost_s = _RECORDING_S + _RECORDING_OPERATION_S * operations
+        free_core = (best.num_threads or facts.setup.threads) + best.active_workers < facts.cores
+        if name == "compile" and not (free_core and best.device == "cpu"):
+            cost_s += _COMPILER_S + _COMPILER_OPERATION_S * operations
+        return cost_s / (_SAVES_OF_OVERHEAD if small and name == "compile" else _SAVES[name])
+
+    def _moves(self) -> list[tuple[str, object]]:
+        space, facts = self.trials.space, self.trials.space.facts
+        moves = [(name, value) for name in _SAVES for value in space.values(name)[1:]]
+        useless = ("autocast", "channels_last") if is_overhead(facts, facts.split) else ()
+        return [
+            (name, value)
+            for name, value in moves
+            if name in space.limits
+            or (name not in useless and (name != "compile" or value == "traced"))
+        ]
+
+    def _record(self, start: Settings, best: Settings, until: float) -> Settings:
+        trials, context, published = self.trials, self._context, None
+        for name, value in self._moves():
+            if not (candidate := trials.space.offered(best, **{name: value})):
+                continue
+            after_s = self._pays_after_s(best, name)
+            if after_s > self._job.trained_s() + _SHORT_WAIT and published != best:
+                context.note(
+                    untried := f"`{describe({name: value})}` was not tried: that pays only after "
+                    f"{after_s:.0f} s of training. `autotune search` tries it at once."
+                )
+                self._job.publish(self._conclude(start, published := best))
+                context.notes.remove(untried)
+            context.require(questions.Wait(best, after_s))
+            best = self.best = trials.challenge(best, candidate, until, timeout_s=1.0)
+            if trials.history[candidate].trial.cause in (Cause.UNRECORDABLE, Cause.NO_COMPILER):
+                break
+        return best
