@@ -117,8 +117,11 @@ def run(
     budget: Annotated[str | None, typer.Option(help="Training time for trials: 90s, 5m.")] = None,
     pins: Pins = None,
     report: Report = None,
+    verbose: Verbose = False,
 ) -> None:
     """Run an unedited training script, and make it faster while it trains."""
+    if verbose:
+        logging.getLogger("autotune").setLevel(logging.INFO)
     with _exiting(own_process=False):
         script.prepare("run", tuned_file, budget, pins, report)
 

@@ -26,9 +26,9 @@ def edits(changes: dict[str, Any], loader_line: str, optimizer_line: str) -> lis
     found = []
     filling = changes.get("cache") == "memory"  # then the workers only fill our cache
     if not filling and (given := [f"{k}={changes[k]}" for k in _LOADER_ARGUMENTS if k in changes]):
-        found.append(f"`{', '.join(given)}` in the DataLoader at {loader_line}")
+        found.append(f"`{', '.join(given)}` in the DataLoader at {loader_line.partition(' (`')[0]}")
     if changes.get("fused_optimizer"):
-        found.append(f"`fused=True` in the optimizer at {optimizer_line}")
+        found.append(f"`fused=True` in the optimizer at {optimizer_line.partition(' (`')[0]}")
     if threads := changes.get("num_threads"):
         found.append(f"`torch.set_num_threads({threads})` at the top")
     if changes.get("tf32"):

@@ -52,8 +52,6 @@ class Observation:
 
     def _on_attach(self, tuning: "Tuning") -> None:
         tuning.on_finish = lambda: self._stop(0)
-        if tuning.is_first:
-            tuning.emit = terminal.Progress(self._options.job.config.budget)
 
     def run(self, command: Command) -> NoReturn:
         self._session.on_attach, status = self._on_attach, 0

@@ -13,7 +13,8 @@ from autotune.errors import ConfigError
 from autotune.machine import resources
 from autotune.probes import questions
 from autotune.probes.script.answers import Answers
-from autotune.records import Diagnosis, Event
+from autotune.records import Diagnosis
+from autotune.report.terminal import Progress
 from autotune.runners.script import ScriptEnded, ScriptRunner
 from autotune.session.options import Options
 from autotune.tuner import inspection
@@ -31,17 +32,21 @@ class Study:
         self,
         options: Options,
         answers: Answers,
-        emit: Callable[[Event], None],
         publish: Callable[[Outcome], None],
     ) -> None:
         self._options, self._answers, self._publish = options, answers, publish
         self.runner = ScriptRunner(answers)
         budget = Budget(options.job.config.budget, self.runner.clock, 0.0)
-        self.context = Context(options.job, self.runner, resources.inspect(), budget, emit)
+        # The script's own log is not for our records.
+        logger = logging.getLogger("autotune")
+        shown = Progress(
+            budget.total_s, quiet=options.mode == "run" and logger.level != logging.INFO
+        )
+        logger.handlers, logger.propagate = [shown], False
+        self.context = Context(options.job, self.runner, resources.inspect(), budget, shown)
         self._search: ScriptSearch | None = None
         self._steps: Diagnosis | None = None
         self.is_complete = False
-        logger = logging.getLogger("autotune")  # the script's own log is not for our records
         logger.setLevel(logger.level or logging.WARNING)
 
     def start(self, journal: Path | None, resume: bool) -> None:

@@ -16,7 +16,6 @@ from autotune.errors import ConfigError
 from autotune.machine import resources
 from autotune.probes.script import job, vetting
 from autotune.probes.script.answers import Answers
-from autotune.records import Event
 from autotune.report import script as words
 from autotune.runtime import distributed
 from autotune.session.options import Options
@@ -38,7 +37,6 @@ _COMPILING_PAYS_AFTER_S = 30.0  # for each further model, where no core is free
 class Tuning:
     def __init__(self, options: Options, note: Callable[[str], None]) -> None:
         self._options, self._note = options, note
-        self.emit: Callable[[Event], None] = lambda _: None
         self.on_finish: Callable[[], None] = lambda: None
         self.seams, self.is_first = Seams(vetting.vet), distributed.rank() == 0
         self.progress = Progress(options.tuned if self.is_first else None)
@@ -197,7 +195,7 @@ class Tuning:
 
         answers, path = self.answers, self._options.tuned
         assert answers
-        study = Study(self._options, answers, self.emit, self._publish)
+        study = Study(self._options, answers, self._publish)
         for name in self._options.pins.keys() & answers.fixed.keys():
             if self._options.pins[name] != getattr(answers.baseline, name):
                 study.unpin(name, answers.fixed[name])

@@ -65,10 +65,14 @@ class ScriptSearch(Search):
         rounds = confirm(self.trials, [start, best], context.budget.total_s, _CONFIRMING_ROUNDS)
         return conclude(self.trials, start, best, BatchChoice(), rounds)
 
+    @property
+    def _is_small(self) -> bool:
+        return is_overhead(self.trials.space.facts, self.trials.space.facts.split)
+
     def _pays_after_s(self, best: Settings, name: str) -> float:
         """How long the job must have trained, for trying this to have paid for itself by now."""
         facts = self.trials.space.facts
-        operations, small = facts.step.operations, is_overhead(facts, facts.split)
+        operations, small = facts.step.operations, self._is_small
         cost_s = _RECORDING_S + _RECORDING_OPERATION_S * operations
         free_core = (best.num_threads or facts.setup.threads) + best.active_workers < facts.cores
         if name == "compile" and not (free_core and best.device == "cpu"):
@@ -76,9 +80,9 @@ class ScriptSearch(Search):
         return cost_s / (_SAVES_OF_OVERHEAD if small and name == "compile" else _SAVES[name])
 
     def _moves(self) -> list[tuple[str, object]]:
-        space, facts = self.trials.space, self.trials.space.facts
+        space = self.trials.space
         moves = [(name, value) for name in _SAVES for value in space.values(name)[1:]]
-        useless = ("autocast", "channels_last") if is_overhead(facts, facts.split) else ()
+        useless = ("autocast", "channels_last") if self._is_small else ()
         return [
             (name, value)
             for name, value in moves
@@ -89,9 +93,11 @@ class ScriptSearch(Search):
     def _record(self, start: Settings, best: Settings, until: float) -> Settings:
         trials, context, published = self.trials, self._context, None
         for name, value in self._moves():
-            if not (candidate := trials.space.offered(best, **{name: value})):
+            # A small step gains nothing from threads once it is compiled, and that frees a core.
+            alone = {"num_threads": 1} if self._is_small and name == "compile" else {}
+            if not (candidate := trials.space.offered(best, **{name: value}, **alone)):
                 continue
-            after_s = self._pays_after_s(best, name)
+            after_s = self._pays_after_s(candidate, name)
             if after_s > self._job.trained_s() + _SHORT_WAIT and published != best:
                 context.note(
                     untried := f"`{describe({name: value})}` was not tried: that pays only after "

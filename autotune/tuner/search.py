@@ -111,7 +111,10 @@ class Search:
         if saved:
             saved = replace(saved, facts=replace(saved.facts, supports=context.runner.supports))
             first = [Trial.of(saved.facts.baseline, saved.facts.timing)]
-            context.note(f"Resumed after {len(saved.trials)} saved trials.", True)
+            resumed = f"Resumed after {len(saved.trials)} saved trials."
+            context.stage(resumed) if saved.facts.supports.is_script else context.note(
+                resumed, True
+            )
         else:
             if resume and not context.runner.supports.is_script:
                 context.note("There was no saved search to resume, so this one starts anew.", True)

@@ -41,9 +41,7 @@ class Compiler:
         if when == "background" and not self.is_busy and all(t.is_cpu for t in inputs):
             self.stop()
             self._tried.add(key)
-            self._job = forked.Forked(
-                lambda: bool(kernels.build(graph, [t.clone() for t in inputs], mode, key))
-            )
+            self._job = forked.Forked(lambda: kernels.build_once(graph, inputs, mode, key))
         raise NotYet
 
     def stop(self) -> None:

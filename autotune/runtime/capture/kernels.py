@@ -95,16 +95,32 @@ def build(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> Func
     return _built[key]
 
 
+def build_once(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> None:
+    """In a process that builds nothing else, for which precompiling the headers would not pay."""
+    from torch._inductor import config
+
+    config.cpp_cache_precompile_headers = False
+    build(graph, [tensor.clone() for tensor in inputs], mode, key)
+
+
 def _compile(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> stored.Kernels:
     """The kernels alone, if a run shows that torch's wrappers only pass tensors to and fro.
 
     The wrappers take a tenth of the smallest models' step.
     """
     from torch import _inductor
+    from torch._inductor import cpu_vec_isa
     from torch._inductor.output_code import CompiledFxGraph
 
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # that it finds no CUDA
-    built: Any = _inductor.compile(graph, list(inputs), options(mode))
+    try:
+        # Testing the C++ compiler on each of the CPU's instruction sets takes longer than this.
+        built: Any = _inductor.compile(
+            graph, list(inputs), options(mode) | {"cpp.vec_isa_ok": True}
+        )
+    except Exception:
+        cpu_vec_isa.valid_vec_isa_list.cache_clear()
+        built = _inductor.compile(graph, list(inputs), options(mode))
     call, called, passed = CompiledFxGraph.__call__, [], []
 
     def observed(code: Any, given: list[Any]) -> Any:
