@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from autotune.integrations.lightning import lightning_kwargs as lightning_kwargs
     from autotune.integrations.transformers import transformers_callback as transformers_callback
     from autotune.runtime.data.loader import make_loader as make_loader
+    from autotune.runtime.data.prefix.decorator import cached as cached
     from autotune.runtime.data.workers import loader_kwargs as loader_kwargs
     from autotune.runtime.process import apply as apply
     from autotune.runtime.process import autocast as autocast
@@ -37,6 +38,7 @@ _MODULES = {
     "WorkloadError": "errors",
     "apply": "runtime.process",
     "autocast": "runtime.process",
+    "cached": "runtime.data.prefix.decorator",
     "diagnose": "api",
     "disable": "session.inline",
     "enable": "session.inline",

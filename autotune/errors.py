@@ -23,6 +23,7 @@ class Cause(enum.StrEnum):
     OTHER = enum.auto()
     BAD_CONFIG = enum.auto()
     STATEFUL_DATASET = enum.auto()
+    WRONG_WITH_WORKERS = enum.auto()
     NEEDS_GRADIENT = enum.auto()
     UNPICKLABLE = enum.auto()
     NO_HEADROOM = enum.auto()

@@ -14,6 +14,8 @@ from autotune.settings import Settings
 
 FailureKind = Literal["out_of_memory", "timeout", "crash", "error", "rejected"]
 Bottleneck = Literal["data", "transfer", "overhead", "compute", "evaluation", "rest"]
+_PREFIX_PAYS = 0.8  # of a sample's time, which is the most that may be left
+BUSY = 0.3  # of the cores or the GPU: other work that takes more spoils a timing
 CACHE_ROOM = 0.6  # of the free memory. The job needs the rest
 
 
@@ -35,6 +37,7 @@ class Usage:
     gpu_memory_bytes: int | None = None
     gpu_watts: float | None = None
     gpu_reserved_bytes: int = 0  # PyTorch's own peak
+    other_load: float = 0.0  # the share of the job's cores that other programs took
     paging_share: float = 0.0  # of the time, spent by the kernel on handing out fresh memory
 
 
@@ -96,6 +99,7 @@ class Setup:
     forks: bool = True
     cannot_spawn: str = ""  # why the user's script could start no workers
     world_size: int = 1
+    own_loader: bool = False  # it runs as it is, and each of its batches counts as one sample
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,22 @@ class DataFacts:
     most_workers: int = 0  # what is safe in spite of `no_workers`
     worker_cores: int | None = None  # that two workers have between them
     hot_lines: tuple[tuple[str, float], ...] = ()  # with their share of the time
+    prefix_s: float | None = None  # a sample's time once its deterministic beginning is kept
+    prefix_bytes: int = 0
+    sampler_s: float = 0.0  # for each sample, as is the next
+    collate_s: float = 0.0
+    worker_growth_bytes: int = 0  # that a forked worker copies, for each sample that it reads
+    wrong_with_workers: bool = False  # `no_workers` is certain, and holds for the user's own too
+
+    @property
+    def has_prefix(self) -> bool:
+        return self.prefix_s is not None and self.prefix_s < _PREFIX_PAYS * self.sample_s
+
+    def why_not_resident(self, rows: int, free_bytes: float) -> str:
+        needed = 0 if self.in_tensors else rows * self.sample_bytes
+        if self.no_cache or needed <= CACHE_ROOM * free_bytes:
+            return self.no_cache
+        return f"it would take {needed / 2**30:.1f} GiB, and {free_bytes / 2**30:.1f} GiB are free"
 
 
 @dataclass(frozen=True)
@@ -122,6 +142,7 @@ class WorkerFacts:
     problem: str = ""
     most: int = 0
     cores: int | None = None
+    wrong: bool = False  # the problem is what they read, and not that they fail
 
 
 @dataclass(frozen=True)
@@ -135,6 +156,8 @@ class StepFacts:
     waits: tuple[str, ...] = ()
     wait_remedies: tuple[str, ...] = ()
     recurrent: bool = False
+    anomaly_detection: bool = False
+    hot_lines: tuple[tuple[str, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -182,6 +205,14 @@ class Facts:
     timing: Timing
     split: Split
     supports: Capabilities = LOOPS["autotune"]
+
+    @property
+    def other_load(self) -> float:
+        return self.timing.usage.other_load
+
+    @property
+    def is_busy(self) -> bool:
+        return self.other_load > BUSY
 
     @property
     def cores(self) -> int:

@@ -42,7 +42,7 @@ Size = Annotated[int, Field(ge=1), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 
 
-Cache = Literal["none", "memory", "device"]
+Cache = Literal["none", "memory", "device", "prefix", "disk"]
 # Who applies a setting. A rate follows from the samples per update, and is never searched.
 Scope = Literal["process", "batch", "rate", "loader", "workers", "cache", "step"]
 
@@ -129,9 +129,14 @@ class Settings(BaseModel):
         return self.batch_size * self.accumulate
 
     @property
+    def resident(self) -> bool:
+        """Whether the training process holds every sample, so that workers only fill the cache."""
+        return self.cache in ("memory", "device")
+
+    @property
     def active_workers(self) -> int:
-        """Those that run in every epoch. Under a cache, workers only fill it."""
-        return self.num_workers if self.cache == "none" else 0
+        """Those that run in every epoch."""
+        return 0 if self.resident else self.num_workers
 
     def replace(self, **changes: Any) -> "Settings":
         """A validated copy with some settings changed."""

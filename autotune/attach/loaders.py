@@ -237,4 +237,4 @@ class Loaders:
     def free_idle_caches(self) -> None:
         for watched in self.watched:
             if watched.reader and watched.reader.settings.cache == "none":
-                watched.reader.cache = None
+                watched.reader.cache = watched.reader.prefixed = None

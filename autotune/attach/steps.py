@@ -37,7 +37,6 @@ class Steps:
         self._inside = False
         self.compiler: Compiler | None = None
         self.when_to_compile: Callable[[], When] = lambda: "now"
-        self.rows = 0  # the leading size of the first model's output
         self.script_casts = False
         Region.handler = self._offered
         self._switch()
@@ -50,6 +49,10 @@ class Steps:
     @property
     def is_on(self) -> bool:
         return self._key is not None
+
+    @property
+    def recordings(self) -> int:
+        return sum(replay.recordings for replay in self._replays.values())
 
     @property
     def replays(self) -> "list[Replay]":
@@ -83,7 +86,6 @@ class Steps:
         fed = [t for t in tree.tensors([values[place] for place in region.fed]) if t.grad_fn]
         if fed or region is regions[-1]:
             region.site.chosen = regions[regions.index(region) - 1] if fed else region
-            self.rows = self.rows or (tree.length(fed) if fed else 0)
             self.script_casts |= _casts()
             self._switch()
 

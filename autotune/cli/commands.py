@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,7 +19,9 @@ import typer
 from autotune import config, documents, tuned
 from autotune.cli import BEGAN, script
 from autotune.errors import ConfigError, WorkloadError
+from autotune.machine import cache_folder
 from autotune.report.safe import printable
+from autotune.report.units import size
 
 app = typer.Typer(
     help="Find the fastest safe settings for a PyTorch training loop, by measuring them.",
@@ -54,6 +57,11 @@ Verbose = Annotated[
 class Trainer(enum.StrEnum):
     lightning = "lightning"
     transformers = "transformers"
+
+
+class CacheAction(enum.StrEnum):
+    list = "list"
+    clear = "clear"
 
 
 def _say(message: object) -> None:
@@ -243,6 +251,25 @@ def init(
     with _exiting():
         write(path, output)
         print(printable(f"Wrote {output}. Check it, then run: autotune search {output}"))
+
+
+@app.command()
+def cache(
+    action: Annotated[CacheAction, typer.Argument(metavar="[list | clear]")] = CacheAction.list,
+    clear: Annotated[bool, typer.Option("--clear", help="The same as `clear`.")] = False,
+) -> None:
+    """List what `cache: disk` keeps, or clear it."""
+    with _exiting():
+        files, clear = cache_folder.files(), clear or action is CacheAction.clear
+        for path, found in reversed(files):
+            if clear:
+                path.unlink(missing_ok=True)
+            else:
+                used = datetime.fromtimestamp(found.st_mtime)
+                print(f"{size(found.st_size):>10}  {used:%Y-%m-%d %H:%M}  {printable(path.stem)}")
+        total, place = size(sum(f.st_size for _, f in files)), printable(str(cache_folder.folder()))
+        limit = size(cache_folder.limit_bytes())
+        print(f"Removed {total} from {place}." if clear else f"{total} of {limit}, in {place}.")
 
 
 @app.command()

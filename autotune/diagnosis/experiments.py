@@ -15,6 +15,8 @@ def _experiments(facts: Facts) -> dict[str, Settings]:
     baseline, cores, found = facts.baseline, facts.cores, {}
     if (baseline.num_threads or facts.setup.threads) > cores:
         found["threads"] = baseline.replace(num_threads=cores)
+    elif facts.is_busy and baseline.device == "cpu":
+        found["threads"] = baseline.replace(num_threads=1)
     if baseline.device == "cpu" and baseline.autocast not in ("none", *facts.setup.cpu_precisions):
         found["autocast"] = baseline.replace(autocast="none")
     if baseline.device != "cpu" and findings.is_overhead(facts, facts.split):

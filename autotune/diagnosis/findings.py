@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain, repeat
 
+from autotune.diagnosis import loader
+from autotune.diagnosis.case import MOST_GAIN, Case, spell_time
 from autotune.records import Bottleneck, DataFacts, Diagnosis, Facts, Split
 from autotune.settings import Settings
 
 _SMALL_OPERATION_S = 60e-6  # Python and the dispatcher take no longer than this for one
 _SMALL_KERNEL_S = 4e-6
 _MOSTLY = 0.45  # of a step
-_NEGLIGIBLE, _NOTABLE = 0.02, 0.25  # the loader's time, over the step's and over the whole
+_NEGLIGIBLE = 0.02  # the loader's time over the step's
 _LEAST_STEP_S = 100e-6  # what any step takes, however few its kernels
 _FIXED_S, _TRAINER_S, _RANKS_S = 1e-3, 2e-3, 5e-3  # the fixed costs of a step, a trainer, and DDP
 _UPDATE_OPERATIONS = 7  # plain Adam's, for each tensor
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
 def is_overhead(facts: Facts, split: Split) -> bool:
@@ -50,28 +47,29 @@ def workers_needed(facts: Facts) -> int:
     return min(facts.cores, math.ceil(2 * alone_s / facts.split.step_s))
 
 
-@dataclass(frozen=True)
-class _Case:
-    facts: Facts
-    settings: Settings
-    split: Split
-    bottleneck: Bottleneck
-    tried: dict[str, float]  # the speed of some other settings over these
-
-    @property
-    def data_matters(self) -> bool:
-        return self.settings.cache == "none" and self.split.loader_s > _NOTABLE * self.split.total_s
-
-    def result(self, experiment: str, text: str) -> str:
-        return f" {text.format(self.tried[experiment])}" if experiment in self.tried else ""
+def _is_crowded(case: Case) -> bool:
+    threads = case.settings.num_threads or case.facts.setup.threads
+    return case.facts.is_busy and threads > 1 and case.settings.device == "cpu"
 
 
-def _evidence(case: _Case) -> Iterator[str]:
+def _step(case: Case) -> Iterator[str]:
+    step = case.facts.step
+    if step.anomaly_detection:
+        yield (
+            "Anomaly detection is on, which saves a traceback for every operation and checks every "
+            "gradient. Remove `set_detect_anomaly(True)` once the debugging is done."
+        )
+    if step.hot_lines and case.bottleneck != "data":
+        lines = "; ".join(f"{share:.0%} in {line}" for line, share in step.hot_lines)
+        yield f"The forward pass's time goes to these lines: {lines}."
+
+
+def _evidence(case: Case) -> Iterator[str]:
     split, operations = case.split, case.facts.step.operations
-    copy = f", the copy to the device {_time(split.copy_s)}" if split.copy_s else ""
+    copy = f", the copy to the device {spell_time(split.copy_s)}" if split.copy_s else ""
     yield (
-        f"A batch of {split.batch_size} takes {_time(split.total_s)}. Alone, the loader takes "
-        f"{_time(split.loader_s)}{copy}, and the step {_time(split.step_s)}."
+        f"A batch of {split.batch_size} takes {spell_time(split.total_s)}. Alone, the loader takes "
+        f"{spell_time(split.loader_s)}{copy}, and the step {spell_time(split.step_s)}."
     )
     fixed = "" if split.fixed_s is None else f"{split.fixed_s / split.step_s:.0%}"
     if case.bottleneck == "overhead":
@@ -93,7 +91,9 @@ def _evidence(case: _Case) -> Iterator[str]:
         ways = [way for way, value in unused.items() if value == "none"]
         remedy = f"{', '.join([*ways, 'a smaller model'])} or faster hardware may speed it up."
         remedy = remedy.capitalize()
-        if (split.fixed_s or 0) > _MOSTLY * split.step_s:
+        if case.facts.step.anomaly_detection or _is_crowded(case):
+            remedy = "Much of that is not arithmetic, as follows."
+        elif (split.fixed_s or 0) > _MOSTLY * split.step_s:
             alone = case.facts.setup.world_size == 1
             exchange = "" if alone else " and averaging gradients between ranks"
             remedy = (
@@ -112,46 +112,7 @@ def _evidence(case: _Case) -> Iterator[str]:
         )
 
 
-def _data(case: _Case) -> Iterator[str]:
-    facts, split, data = case.facts, case.split, case.facts.data
-    if not case.data_matters:
-        return
-    gain = split.total_s / (split.step_s + split.copy_s)
-    if data.file_bytes:
-        remedy = "Repack the files into arrays that need no parsing"
-        if not data.no_cache:
-            remedy = "Cache the samples (`cache: memory`), or repack them into one array"
-        yield (
-            f"Every sample is read from a file and parsed anew: {data.file_bytes / 1024:,.0f} KiB "
-            f"and {_time(data.sample_s)} each. {remedy}, for up to {gain:.1f}x."
-        )
-    elif not data.no_cache:
-        yield (
-            f"The samples never change, yet each is fetched and collated anew in every epoch. "
-            f"`cache: memory` could gain up to {gain:.1f}x."
-        )
-    if data.random:
-        yield (
-            f"Random augmentation on the CPU takes {_time(data.sample_s)} a sample, and cannot be "
-            "cached. Add workers, cache what comes before the random part, or augment whole "
-            "batches on the device."
-        )
-    if data.hot_lines:
-        lines = "; ".join(f"{share:.0%} in {line}" for line, share in data.hot_lines)
-        yield f"The time to read a sample goes to these lines: {lines}."
-    if data.no_workers:
-        yield f"Workers cannot help: {data.no_workers}."
-    elif data.worker_cores == 1 and facts.machine.cores > 1 and not case.settings.reset_affinity:
-        yield (
-            f"Workers share one core of the {facts.machine.cores} after they fork, so more workers "
-            "add nothing. `reset_affinity: true` gives them the job's cores back."
-            + case.result("reset_affinity", "With it they load {:.2f}x as fast.")
-        )
-    elif "workers" in case.tried:
-        yield f"With workers the job ran at {case.tried['workers']:.2f}x the speed."
-
-
-def _waits(case: _Case) -> Iterator[str]:
+def _waits(case: Case) -> Iterator[str]:
     effect = (
         "waits for the GPU"
         if case.settings.on_cuda
@@ -163,13 +124,19 @@ def _waits(case: _Case) -> Iterator[str]:
         yield f"{line} {effect}, and keeps the step from being replayed. {remedy}."
 
 
-def _cpu(case: _Case) -> Iterator[str]:
+def _cpu(case: Case) -> Iterator[str]:
     settings, setup, machine = case.settings, case.facts.setup, case.facts.machine
     threads = (settings.num_threads or setup.threads) * machine.processes
     if threads > machine.cores:
         yield (
             f"PyTorch runs {threads} threads on {machine.cores} usable cores, so they wait for one "
             f"another. Set `num_threads` to {case.facts.cores} or fewer."
+            + case.result("threads", "That ran {:.2f}x as fast.")
+        )
+    elif _is_crowded(case):
+        yield (
+            f"Other programs keep {case.facts.other_load:.0%} of the cores busy, and each of "
+            "PyTorch's threads waits for the slowest. Set `num_threads` to 1."
             + case.result("threads", "That ran {:.2f}x as fast.")
         )
     if settings.device == "cpu" and settings.autocast not in ("none", *setup.cpu_precisions):
@@ -192,10 +159,12 @@ def diagnose(
     rest = {**parts, bottleneck: 0.0}
     if bottleneck == "overhead" and split.fixed_s is not None:
         rest["overhead"] = split.step_s - split.fixed_s
-    overlap = settings.num_workers and settings.cache == "none"
+    overlap = settings.active_workers
     rest_s = max(rest.values()) if overlap else sum(rest.values())
     # The arithmetic cannot cost nothing. All that could go is what lies round it.
-    rest_s = split.step_s if bottleneck == "compute" else max(rest_s, split.total_s / 100)
-    case = _Case(facts, settings, split, bottleneck, tried or {})
-    findings = [text for find in (_evidence, _data, _waits, _cpu) for text in find(case)]
+    rest_s = split.step_s if bottleneck == "compute" else max(rest_s, split.total_s / MOST_GAIN)
+    case = Case(facts, settings, split, bottleneck, tried or {})
+    findings = [
+        text for find in (_evidence, _step, loader.findings, _waits, _cpu) for text in find(case)
+    ]
     return Diagnosis(bottleneck, findings, max(1.0, split.total_s / rest_s), split)

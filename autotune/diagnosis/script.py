@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from autotune.diagnosis.case import MOST_GAIN
 from autotune.records import Bottleneck, Diagnosis, Split, Timeline
 
 _WHERE = {
@@ -18,7 +19,6 @@ _ADVICE = {
 }
 _STEP = ("forward", "backward", "update")
 _LARGE = 0.1  # of the time
-_MOST_GAIN = 10.0  # beyond it, what was too small to see takes over
 
 
 def with_timeline(timeline: Timeline, steps: Diagnosis | None, batch_size: int) -> Diagnosis:
@@ -42,7 +42,7 @@ def with_timeline(timeline: Timeline, steps: Diagnosis | None, batch_size: int) 
     ]
     if steps and phases["rest"] < max(step, phases["data"]):
         findings += steps.findings[1:]  # the first has the times, which the timeline has too
-    gain = 1 / max(1 - shares[bottleneck], 1 / _MOST_GAIN)
+    gain = 1 / max(1 - shares[bottleneck], 1 / MOST_GAIN)
     if bottleneck == kind:
         gain = 1 / (1 - step + step / steps.most_gain) if steps and small else 1.0
     return Diagnosis(bottleneck, findings, gain, split, phases)

@@ -1,5 +1,6 @@
 """How busy the cores, the memory and the GPU are."""
 
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -54,13 +55,15 @@ def _core_percent(before: list[tuple[float, float]]) -> tuple[float, ...]:
     )
 
 
-def _system_s() -> float:
-    total = 0.0
+def _cpu_s() -> tuple[float, float]:
+    """Of this process tree: in the kernel, and in all."""
+    system_s = user_s = 0.0
     for process in tree():
         with suppress(psutil.Error):
             times = process.cpu_times()
-            total += times.system + times.children_system
-    return total
+            system_s += times.system + times.children_system
+            user_s += times.user + times.children_user
+    return system_s, system_s + user_s
 
 
 class Meter:
@@ -70,15 +73,19 @@ class Meter:
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         self._uuid, self._joules = gpu_uuid, gpu.energy_joules(gpu_uuid)
-        self._cores, self._system_s, self._began = _core_times(), _system_s(), time.monotonic()
+        self._cores, self._cpu_s, self._began = _core_times(), _cpu_s(), time.monotonic()
 
     def read(self) -> Usage:
         elapsed = max(time.monotonic() - self._began, 1e-3)
         busy, joules = gpu.busy_percent(self._uuid), gpu.energy_joules(self._uuid)
         spent = None if joules is None or self._joules is None else joules - self._joules
+        cores = _core_percent(self._cores)
+        system, ours = ((now - was) / elapsed for now, was in zip(_cpu_s(), self._cpu_s))
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return Usage(
-            core_percent=_core_percent(self._cores),
-            paging_share=(_system_s() - self._system_s) / elapsed,
+            core_percent=cores,
+            other_load=max(0.0, sum(cores) / 100 - ours * ranks) / max(len(cores), 1),
+            paging_share=system,
             memory_bytes=tree_bytes() + _past_peak_bytes(),
             gpu_percent=busy,
             gpu_memory_bytes=gpu.used_bytes(self._uuid),

@@ -5,7 +5,6 @@ import pickle
 import stat
 import statistics
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, cycle, islice
@@ -13,9 +12,11 @@ from typing import Any, Protocol
 
 import psutil
 
+from autotune.errors import Cause, Reason
+from autotune.probes import lines, loading_costs
 from autotune.probes.questions import InspectData
 from autotune.records import DataFacts
-from autotune.runtime import source, tree
+from autotune.runtime import tree
 from autotune.runtime.data import generators, reads, stores
 from autotune.runtime.data.fingerprint import Fingerprint
 from autotune.settings import Settings
@@ -72,23 +73,6 @@ def _packed(sample: Any) -> bytes | None:
     return None
 
 
-def _hot_lines(samples: Iterator[Any], seconds: float) -> tuple[tuple[str, float], ...]:
-    spent: Counter[tuple[str, int]] = Counter()
-    began = last = time.perf_counter_ns()
-
-    def after(file: str, line: int) -> None:
-        nonlocal last
-        spent[file, line] += time.perf_counter_ns() - last
-        last = time.perf_counter_ns()
-
-    with source.each_line(after):
-        for _ in islice(samples, _MOST_ROWS):
-            if (last := time.perf_counter_ns()) - began > seconds * 1e9:
-                break
-    shares = [(source.place(*line), ns / spent.total()) for line, ns in spent.most_common(3)]
-    return tuple((line, share) for line, share in shares if share > 0.1)
-
-
 def inspect(workload: Data, probe: InspectData) -> DataFacts:
     dataset, loader = workload.dataset, workload.plain_loader(probe.settings)
     keys = [] if workload.stream else first_keys(loader, _MOST_ROWS)
@@ -134,8 +118,11 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
     drawn = generators.moved(before)
     if fresh and not drawn:
         drawn = "reading it draws random numbers from an unseeded generator"
-    changed = Fingerprint(dataset).digest != own
+    after = Fingerprint(dataset)
+    changed, many = after.digest != own, after.records > loading_costs.MANY_RECORDS
+    began = time.perf_counter()
     collate(kept)
+    collate_s = (time.perf_counter() - began) / max(len(kept), 1)
     draws = generator_states(*roots) != states
     stateful = Fingerprint(roots, with_generators=False).total != held
 
@@ -151,6 +138,13 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
     sample_s = read_s / max(len(sizes), 1)
     slow = sample_s > 50e-6 and not stores.in_tensors(dataset)
     ragged = bool(sizes) and max(sizes) > 1.05 * min(sizes) + 16
+    again = islice(samples(cycle(keys)), _MOST_ROWS)
+    hot_lines = lines.hottest(again, probe.seconds / 2) if slow else ()
+    copyable = slow and keys and None not in early and not reads.need_gradient(first)
+    prefix_s, prefix_bytes = loading_costs.prefix(dataset, keys) if copyable else (None, 0)
+    no_workers, growth = _why_no_workers(workload, loader.collate_fn, first, stateful, positions), 0
+    if many and keys and workload.forks and not no_workers:
+        growth = loading_costs.worker_growth_bytes(dataset, keys[::-1], probe.seconds / 2)
     return DataFacts(
         in_tensors=stores.in_tensors(dataset),
         on_device=on_device,
@@ -163,8 +157,14 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
         random=bool(drawn) or draws or (differs and not stateful),
         may_draw=draws or workload.stream or len(sizes) < len(dataset),
         no_cache=next((cause for cause, found in causes.items() if found), ""),
-        hot_lines=_hot_lines(samples(cycle(keys)), probe.seconds / 2) if slow else (),
-        no_workers=_why_no_workers(workload, loader.collate_fn, first, stateful, positions),
+        hot_lines=hot_lines,
+        no_workers=no_workers,
+        wrong_with_workers=getattr(no_workers, "cause", None) is Cause.WRONG_WITH_WORKERS,
+        prefix_s=prefix_s,
+        prefix_bytes=prefix_bytes,
+        sampler_s=0.0 if workload.stream else loading_costs.sampler_s(loader),
+        collate_s=collate_s,
+        worker_growth_bytes=growth,
     )
 
 
@@ -188,8 +188,9 @@ def _why_no_workers(
     moved = any(now.get(number, at) != at for number, at in positions.items())
     if handles or moved:
         what = f"an open {handles[0]}" if handles else "an open file"
-        return (
+        return Reason(
             f"the dataset holds {what}, whose position forked workers would share. "
-            "Open it on the first read, and not in `__init__`"
+            "Open it on the first read, and not in `__init__`",
+            Cause.WRONG_WITH_WORKERS if moved else Cause.OTHER,
         )
     return ""

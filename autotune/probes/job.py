@@ -15,6 +15,7 @@ from autotune.probes.questions import Describe
 from autotune.records import Setup
 from autotune.runtime import distributed, private, process, source, tree
 from autotune.workload import loops, references
+from autotune.workload.loading import Batches
 from autotune.workload.workload import Workload, first_rate, seed
 
 _FLAGS = ("lr", "fused", "foreach", "capturable")
@@ -116,6 +117,7 @@ def describe(workload: Workload, probe: Describe) -> Setup:
         shuffles=bool(options.get("shuffle")),
         drops_last=bool(options.get("drop_last")),
         own_batches=workload.own_batches,
+        own_loader=isinstance(workload.dataset, Batches),
         own_optimizer=own_optimizer,
         own_update=bool(config.update) or not getattr(model, "automatic_optimization", True),
         cpu_precisions=private.cpu_precisions(),

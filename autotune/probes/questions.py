@@ -37,6 +37,8 @@ class Describe(Probe[Setup]):
 class InspectStep(Probe[StepFacts]):
     """What does the step allow?"""
 
+    profile: bool = False  # and which of its lines take the time?
+
 
 @dataclass(frozen=True)
 class InspectData(Probe[DataFacts]):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from autotune.errors import ConfigError
+from autotune.probes import lines
 from autotune.probes.questions import InspectStep
 from autotune.records import StepFacts
 from autotune.runtime import private, process, source, tree
@@ -20,6 +21,7 @@ from autotune.runtime.step.backward import Backward
 from autotune.workload import loops
 from autotune.workload.workload import Workload
 
+_PROFILED_STEPS, _PROFILE_S = 50, 0.3
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__format__}
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -70,6 +72,7 @@ def inspect(workload: Workload, probe: InspectStep) -> StepFacts:
     facts: dict[str, Any] = {
         "trained_tensors": sum(p.requires_grad for p in model.parameters()),
         "convolutions": bool(layers.convolution_weights(model)),
+        "anomaly_detection": torch.is_anomaly_enabled(),
         "recurrent": layers.has_rnn(model),
         "no_fusing": optimizers.why_not_fused(optimizer, model.to(device)) if optimizer else "",
     }
@@ -99,6 +102,8 @@ def inspect(workload: Workload, probe: InspectStep) -> StepFacts:
             )
         facts |= {"operations": operations.count, "waits": tuple(operations.waits)}
         facts["wait_remedies"] = tuple(operations.waits.values())
+        repeated = (backward(batch(settings.batch_size)) for _ in range(_PROFILED_STEPS))
+        facts["hot_lines"] = lines.hottest(repeated, _PROFILE_S) if probe.profile else ()
         try:
             backward(batch(1))
         except (RuntimeError, ValueError, IndexError, AssertionError):

@@ -112,7 +112,8 @@ def _fill(workload: Workload, settings: Settings, rows: int | None) -> tuple[Any
     every_row = {"sampler": range(len(dataset)), "batch_sampler": None}
     loader = workload.loader(settings, dataset, **every_row, shuffle=False, drop_last=False)
     began = time.perf_counter()
-    if loader.cache and not loader.cache.complete:
+    unread = loader.prefixed is not None and not loader.prefixed.epochs
+    if unread or (loader.cache and not loader.cache.complete):
         for _ in loader:
             if loader.cache_problem:
                 break

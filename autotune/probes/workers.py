@@ -78,7 +78,7 @@ def inspect(workload: Data, probe: InspectWorkers) -> WorkerFacts:
         again = [report for _, report in _take(loader, 0, count)[0] if report]  # the next epoch
         states = [state for _, held, _ in reports + again for state in held]
         if len(set(states)) < len(states):
-            return WorkerFacts(_REPEATS_DRAWS, 0, cores)
+            return WorkerFacts(_REPEATS_DRAWS, 0, cores, wrong=True)
     if workload.stream:
         alone, all_alone = _take(DataLoader(workload.dataset, **options), count * probe.seconds, 2)
         if finished and all_alone:
@@ -89,5 +89,5 @@ def inspect(workload: Data, probe: InspectWorkers) -> WorkerFacts:
         common = min(len(taken), len(alone))
         distinct = [len({digest for digest, _ in some[:common]}) for some in (taken, alone)]
         if not sharded or distinct[0] < 0.8 * distinct[1]:
-            return WorkerFacts(_REPEATS_SAMPLES, 1, cores)
+            return WorkerFacts(_REPEATS_SAMPLES, 1, cores, wrong=True)
     return WorkerFacts(cores=cores)

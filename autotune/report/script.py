@@ -24,7 +24,7 @@ class Run:
 def edits(changes: dict[str, Any], loader_line: str, optimizer_line: str) -> list[str]:
     """Those of the changes that take a few words of plain PyTorch."""
     found = []
-    filling = changes.get("cache") == "memory"  # then the workers only fill our cache
+    filling = changes.get("cache") in ("memory", "device")  # then the workers only fill our cache
     if not filling and (given := [f"{k}={changes[k]}" for k in _LOADER_ARGUMENTS if k in changes]):
         found.append(f"`{', '.join(given)}` in the DataLoader at {loader_line.partition(' (`')[0]}")
     if changes.get("fused_optimizer"):

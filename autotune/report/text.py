@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from autotune.diagnosis.case import MOST_GAIN
 from autotune.records import Diagnosis, Split
 from autotune.report.paste import paste_lines as paste_lines
 from autotune.report.safe import printable as printable
@@ -103,7 +104,7 @@ def checks(outcome: Outcome) -> dict[str, str]:
 
 def bottleneck(diagnosis: Diagnosis) -> str:
     gain = diagnosis.most_gain
-    bound = f" Fixing it could gain up to {times(gain)}." if 1.05 <= gain < math.inf else ""
+    bound = f" Fixing it could gain up to {times(gain)}." if 1.05 <= gain < 0.99 * MOST_GAIN else ""
     return f"{diagnosis.bottleneck} ({_SLOW_PART[diagnosis.bottleneck]}).{bound}"
 
 

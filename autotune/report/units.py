@@ -15,3 +15,8 @@ def duration(seconds: float) -> str:
         if seconds >= size * least:
             return f"{number(seconds / size)} {unit}"
     return f"{number(seconds * 1e6)} us" if seconds > 0 else "0 s"
+
+
+def size(count: float) -> str:
+    power = min(3, max(0, (int(count).bit_length() - 1) // 10))
+    return f"{number(count / 1024**power)} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"

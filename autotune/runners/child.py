@@ -22,16 +22,18 @@ def main(payload: str, group: str, originals: str) -> None:
     protection.protect(Path(originals), Path(payload).parent)
 
     from autotune.probes.answers import answer
-    from autotune.runners import failures, torchrun
+    from autotune.runners import failures, lost_errors, torchrun
     from autotune.runtime import process
     from autotune.workload import loops
     from autotune.workload.workload import Workload
+
+    lost = lost_errors.report_to(Path(payload).with_name(f"errors-{os.getpid()}"))
 
     def reply(question: Callable[[], Any]) -> None:
         try:
             result = question()
         except (Exception, SystemExit) as error:
-            result = failures.classify(error)
+            result = failures.classify(error, lost_errors.take(lost))
         if isinstance(result, failures.Failure):
             result = failures.with_device_state(result)
             for workload in built:

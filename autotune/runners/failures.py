@@ -34,7 +34,8 @@ _CAUSES: tuple[tuple[str, FailureKind, str], ...] = (
     (
         r"Too many open files|received 0 items of ancdata",
         "error",
-        "too many open files (raise `ulimit -n`)",
+        "too many open files (raise `ulimit -n`, or call "
+        "`torch.multiprocessing.set_sharing_strategy('file_system')`)",
     ),
     (
         r"CUDA error|device-side assert|illegal memory access|NCCL error",
@@ -45,7 +46,8 @@ _CAUSES: tuple[tuple[str, FailureKind, str], ...] = (
 )
 
 
-def classify(error: BaseException) -> Failure:
+def classify(error: BaseException, in_worker: str = "") -> Failure:
+    """`in_worker` is the error of which a worker died, if one did."""
     if isinstance(error, Rejected):
         return Failure("rejected", str(error), cause=getattr(error.args[0], "cause", Cause.OTHER))
     if isinstance(error, ConfigError):
@@ -57,6 +59,8 @@ def classify(error: BaseException) -> Failure:
     if line := source.failing_line(error):
         reason = f"{line} raised {reason}"
     text = f"{type(error).__name__}: {error} {error.__cause__ or ''}"
+    if in_worker:
+        reason, text = f"a worker could not send its batch: {in_worker:.200}", f"{in_worker} {text}"
     for pattern, kind, cause in _CAUSES:
         if re.search(pattern, text):
             return Failure(kind, f"{cause}: {reason}", _users_traceback(error))

@@ -37,6 +37,7 @@ class Forked:
             return
         try:
             os.setsid()
+            os.environ.pop("LOCAL_WORLD_SIZE", None)  # the copy is no rank
             for stream in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), stream)
             # OpenMP hangs in a forked copy of a thread that has used it, but not in a new one.

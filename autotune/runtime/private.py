@@ -158,5 +158,17 @@ def report_deaths_only_when_read(iterator: Any) -> None:
         iterator._worker_pids_set = False
 
 
+def result_shapes(node: Any) -> list[tuple[int, ...]]:
+    """Of the operation that an autograd node differentiates."""
+    try:
+        return [tuple(each.shape) for each in node._input_metadata]
+    except (AttributeError, RuntimeError):  # such as a nested tensor's
+        return []
+
+
+def set_workers_dataset(dataset: Any) -> None:
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()

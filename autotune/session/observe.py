@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 import psutil
 
 from autotune.attach.launcher import Command, launch
+from autotune.machine import cache_folder
 from autotune.report import script as words
 from autotune.report import terminal
 from autotune.runners.protection import protect
@@ -46,7 +47,7 @@ class Observation:
         os.environ.update(_TRACKERS_OFF, MLFLOW_TRACKING_URI=(scratch / "mlruns").as_uri())
         outputs = [path for path in (options.tuned, options.report) if path]
         hidden = [path.with_name(f".{path.name}") for path in outputs]
-        protect(self._watchdog.originals.folder, scratch, *outputs, *hidden)
+        protect(self._watchdog.originals.folder, scratch, *outputs, *hidden, cache_folder.folder())
         self._stdout = os.dup(1)  # which is for our result alone
         os.dup2(2, 1)
 

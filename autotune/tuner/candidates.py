@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.diagnosis.case import MOST_GAIN
 from autotune.diagnosis.findings import workers_could_pay, workers_needed
 from autotune.records import CACHE_ROOM, Facts
 
@@ -16,6 +17,7 @@ _GPU_THREADS = 4  # a GPU's trainer only launches kernels and collates
 _AMPERE = (8, 0)  # the first GPUs with bf16 and TF32
 # A quicker step has no large tensors. What pages there is the shuffling of a long epoch.
 _MUCH_PAGING, _LARGE_STEP_S = 0.08, 5e-3
+_SLOW_FILL_S = 120.0  # a first epoch that is worth keeping for the next run
 _FEWEST_UPDATES = 4  # in an epoch
 _WORTH_TELLING = 1.1
 
@@ -27,6 +29,7 @@ class RuledOut:
     reason: str
     rest: Sequence[Any] = ()
     tell: bool = False
+    if_pinned: Sequence[Any] = ()
 
 
 Candidates = list[Any] | RuledOut
@@ -51,6 +54,7 @@ def _doublings(first: int, most: float) -> list[int]:
 
 def _unlocked(facts: Facts, loader_s: float) -> str:
     gain = facts.split.total_s / max(facts.split.step_s + facts.split.copy_s, loader_s)
+    gain = min(gain, MOST_GAIN)
     return f". That could make the job up to {gain:.1f}x faster" if gain >= _WORTH_TELLING else ""
 
 
@@ -58,7 +62,11 @@ def _workers(facts: Facts) -> Candidates:
     data = facts.data
     if data.no_workers:
         # A baseline with workers keeps them, since fewer would change the data too.
-        rest = [] if facts.baseline.num_workers else list(range(data.most_workers + 1))
+        rest = (
+            []
+            if facts.baseline.num_workers > data.most_workers
+            else list(range(data.most_workers + 1))
+        )
         gain = _unlocked(facts, facts.split.loader_s / facts.cores)
         return RuledOut(data.no_workers + gain, rest, tell=True)
     if not workers_could_pay(data, facts.split):
@@ -70,15 +78,26 @@ def _workers(facts: Facts) -> Candidates:
 
 
 def _cache(facts: Facts) -> Candidates:
-    needed, free = facts.cache_bytes, facts.free_bytes
-    if facts.data.no_cache:
-        return RuledOut(facts.data.no_cache, ["none"], tell=True)
-    if not facts.data.in_tensors and needed > CACHE_ROOM * free:
-        reason = f"it would take {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free"
-        return RuledOut(reason, ["none"], tell=True)
+    data, rows = facts.data, facts.setup.rows or 0
+    problem = data.why_not_resident(rows, facts.free_bytes)
+    if problem and not data.has_prefix:
+        # A pin may know better than a few rows showed, and these check every call as it runs.
+        pinned = ["prefix", "disk"] if rows else []
+        return RuledOut(problem, ["none"], tell=True, if_pinned=pinned)
+    too_large = data.prefix_bytes * rows > CACHE_ROOM * facts.free_bytes
+    disk = (
+        ["disk"] if data.has_prefix and (too_large or data.sample_s * rows > _SLOW_FILL_S) else []
+    )
+    if problem:
+        return RuledOut(problem, ["none", "prefix", *disk], if_pinned=["disk"])
+    needed = facts.cache_bytes
     fits = facts.data.on_device or needed < _GPU_CACHE_ROOM * facts.setup.gpu_room_bytes
     fits = fits and not facts.supports.is_script  # which moves its batches itself
-    return ["none", "memory", "device"] if fits and not facts.data.ragged else ["none", "memory"]
+    return (
+        ["none", "memory", "device"]
+        if fits and not facts.data.ragged
+        else ["none", "memory", *disk]
+    )
 
 
 def _device(facts: Facts) -> Candidates:

@@ -49,8 +49,11 @@ def _checks(trials: Trials, best: Settings) -> Checks:
     baseline, loading = trials.space.baseline, (*LOADING, "batch_size")
     compared = trades_accumulation(baseline, best) or needs_numerics(baseline, best)
     checked = trials.context.config.learning_check
+    data = trials.space.facts.data
+    doubted = data.no_workers and best.num_workers > data.most_workers  # the user's own
+    changed = best.only(loading) != baseline.only(loading)
     return Checks(
-        data="passed" if best.only(loading) != baseline.only(loading) else "not_needed",
+        data="skipped" if doubted else "passed" if changed else "not_needed",
         numerics="passed" if compared else "not_needed",
         learning="not_needed" if best.batch_scale == 1 else "passed" if checked else "skipped",
     )

@@ -15,7 +15,7 @@ _SPREAD_PER_CHANGE = 1.05  # a normal's deviation, over the median gap between t
 
 def key(settings: Settings) -> Hashable:
     """Equal for settings that run at the same speed."""
-    idle = DERIVED if settings.cache == "none" else DERIVED + WORKERS
+    idle = DERIVED + WORKERS if settings.resident else DERIVED
     return tuple(value for name, value in settings if name not in idle)
 
 

@@ -16,7 +16,7 @@ from autotune.records import (
     Trial,
     WorkerFacts,
 )
-from autotune.settings import Settings
+from autotune.settings import WORKERS, Settings
 from autotune.tuner.context import Context
 
 _FORK_S, _SPAWN_S = 4.0, 20.0
@@ -47,7 +47,7 @@ def describe(context: Context) -> tuple[Setup, Settings]:
 
 
 def _time_baseline(
-    context: Context, setup: Setup, baseline: Settings, window_s: float
+    context: Context, setup: Setup, data: DataFacts, baseline: Settings, window_s: float
 ) -> list[Trial]:
     """The last trial is the baseline: the user's, or the nearest that fits in memory."""
     trials, settings = [], baseline
@@ -58,6 +58,9 @@ def _time_baseline(
         size = settings.batch_size
         rigid = setup.own_batches or setup.own_update
         if timing.kind != "out_of_memory" or size == 1 or rigid:
+            if settings.num_workers and data.no_workers:
+                reason = f"{timing.reason.rstrip('.')}. The likely cause is its workers: "
+                timing = replace(timing, reason=reason + data.no_workers)
             raise context.fatal(timing)
         trials.append(Trial.of(settings, timing))
         parts = next(parts for parts in range(2, size + 1) if size % parts == 0)
@@ -81,39 +84,60 @@ def worker_timeout_s(context: Context, setup: Setup, data: DataFacts) -> float:
     )
 
 
-def _inspect_workers(context: Context, facts: Facts, trials: list[Trial]) -> DataFacts:
-    data, setup, split = facts.data, facts.setup, facts.split
-    asked = any(context.config.search.get("num_workers", ()))
-    if data.no_workers or setup.cannot_spawn:
-        return replace(data, no_workers=data.no_workers or setup.cannot_spawn)
-    if not asked and not workers_could_pay(data, split):
-        return data
-    settings, seconds = facts.baseline.replace(num_workers=2), _STREAM_S if setup.stream else 0
+def _inspect_workers(
+    context: Context, setup: Setup, data: DataFacts, baseline: Settings, trials: list[Trial]
+) -> DataFacts:
+    settings, seconds = baseline.replace(num_workers=2), _STREAM_S if setup.stream else 0
     probe = questions.InspectWorkers(settings, seconds, data.may_draw)
     found = context.runner.run(probe, worker_timeout_s(context, setup, data) + 3 * seconds)
     if isinstance(found, Failure):
+        if baseline.num_workers:  # the baseline's own timing is the test
+            return data
         trials.append(Trial.of(settings, found))
         problem = f"they fail on this dataset: {found.reason.rstrip('.')}"
         if found.cause is Cause.UNPICKLABLE:
             problem += ". Define its classes and functions at the top level of a file"
         found = WorkerFacts(problem)
     return replace(
-        data, no_workers=found.problem, most_workers=found.most, worker_cores=found.cores
+        data,
+        no_workers=found.problem,
+        most_workers=found.most,
+        worker_cores=found.cores,
+        wrong_with_workers=found.wrong,
     )
 
 
+def _with_safe_workers(context: Context, data: DataFacts, baseline: Settings) -> Settings:
+    """A script keeps the workers that it has. A config's baseline loses those that do harm."""
+    if not data.wrong_with_workers or baseline.num_workers <= data.most_workers:
+        return baseline
+    wrong = f"With its {baseline.num_workers} workers, your job reads wrong data today"
+    if context.runner.supports.is_script:
+        context.note(f"{wrong}: {data.no_workers}.", True)
+        return baseline
+    safe = data.most_workers
+    context.note(f"{wrong}: {data.no_workers}. The baseline here has `num_workers: {safe}`.", True)
+    return (baseline if safe else baseline.taking(Settings(), WORKERS)).replace(num_workers=safe)
+
+
 def inspect(
-    context: Context, setup: Setup, baseline: Settings, window_s: float = 0.0
+    context: Context, setup: Setup, baseline: Settings, window_s: float = 0.0, profile: bool = False
 ) -> tuple[Facts, list[Trial]]:
     window_s = window_s or context.budget.window_s()
     for warning in context.runner.other_work(setup.gpu_uuid):
         context.note(warning, True)
     context.stage("Timing the job as it is written")
     data = context.require(questions.InspectData(baseline, window_s))
-    trials = _time_baseline(context, setup, baseline, window_s)
+    own = "your loader makes its batches in a way of its own" if setup.own_loader else ""
+    data = replace(data, no_workers=own or data.no_workers or setup.cannot_spawn)
+    data = replace(data, no_cache=own or data.no_cache)
+    if tried := bool(baseline.num_workers and not data.no_workers):
+        data = _inspect_workers(context, setup, data, baseline, [])
+    baseline = _with_safe_workers(context, data, baseline)
+    trials = _time_baseline(context, setup, data, baseline, window_s)
     baseline, timing = trials[-1].settings, trials[-1].timing
     assert timing
-    step = context.require(questions.InspectStep(baseline))
+    step = context.require(questions.InspectStep(baseline, profile))
     if not step.accepts_one:  # then the job as written may fail on its own last batch
         context.require(questions.CheckEdgeBatches(baseline))
     context.stage("Timing the loader and the step apart")
@@ -124,15 +148,16 @@ def inspect(
         split = replace(split, total_s=split.total_s * timing.samples_per_s / again.samples_per_s)
         timing = replace(timing, samples_per_s=again.samples_per_s)
         trials[-1] = replace(trials[-1], timing=timing)
-    facts = Facts(
-        context.machine, setup, data, step, baseline, timing, split, context.runner.supports
-    )
-    return replace(facts, data=_inspect_workers(context, facts, trials)), trials
+    wanted = any(context.config.search.get("num_workers", ())) or workers_could_pay(data, split)
+    if wanted and not (tried or data.no_workers):
+        data = _inspect_workers(context, setup, data, baseline, trials)
+    supports = context.runner.supports
+    return Facts(context.machine, setup, data, step, baseline, timing, split, supports), trials
 
 
 def diagnose(context: Context) -> Diagnosis:
     """The inspection alone, and the experiments that it suggests."""
-    facts, _ = inspect(context, *describe(context), experiments.WINDOW_S)
+    facts, _ = inspect(context, *describe(context), experiments.WINDOW_S, profile=True)
     context.stage("Testing the likely causes")
     timeout_s = worker_timeout_s(context, facts.setup, facts.data)
     timeout_s += _EXPERIMENT_BATCHES * facts.split.total_s

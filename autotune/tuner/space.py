@@ -56,7 +56,7 @@ class Space:
             return [own]
         if not isinstance(found, RuledOut):
             return wanted or list(dict.fromkeys([own, *found]))
-        allowed = list(dict.fromkeys([own, *found.rest]))
+        allowed = list(dict.fromkeys([own, *found.rest, *(found.if_pinned if wanted else ())]))
         refused = [value for value in wanted or () if value not in allowed]
         if wanted and refused == wanted:
             source = context.job.source and f"{context.job.source}: "
@@ -114,7 +114,7 @@ class Space:
     def sole_change(self, one: Settings, other: Settings) -> str | None:
         """The one setting in which two differ. Workers count as one, with what comes with them."""
         changed = one.changes_from(other).keys() & self.choices.keys()
-        if {one.cache, other.cache} != {"none"}:
+        if one.resident or other.resident:
             changed -= set(WORKERS)
         if "num_workers" in changed:
             changed -= {*WORKER_OPTIONS, "num_threads", "pin_memory"}

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from autotune.checks.memory import headroom
+from autotune.machine import cache_folder
 from autotune.probes import questions
-from autotune.records import Failure, Timing, Trial
+from autotune.records import CACHE_ROOM, Failure, Timing, Trial
 from autotune.settings import Settings
 from autotune.tuner.context import Context
 from autotune.tuner.costs import Costs
@@ -28,9 +29,25 @@ class Timer:
         timeout_s = timeout_s or costs.timeout_s(settings, costs.measure_s(settings))
         timing = runner.run(questions.Time(settings, costs.window_s, floor, rows), timeout_s)
         if isinstance(timing, Timing):
+            timing = self._with_misses(settings, timing) if rows else timing
             starting_s = runner.start_s * (runner.starts - starts)
             costs.learn(settings, timing, runner.clock() - began - starting_s)
         return timing
+
+    def _with_misses(self, settings: Settings, timing: Timing) -> Timing:
+        """The rows that were timed all fit in the cache. Those that will not are read anew."""
+        facts = self._space.facts
+        needed = facts.data.prefix_bytes * (facts.setup.rows or 0)
+        room = (
+            cache_folder.limit_bytes()
+            if settings.cache == "disk"
+            else CACHE_ROOM * facts.free_bytes
+        )
+        if settings.resident or needed <= room:
+            return timing
+        readers = min(max(1, settings.num_workers), facts.cores) * facts.setup.world_size
+        missing_s = (1 - room / needed) * facts.data.sample_s / readers
+        return replace(timing, samples_per_s=1 / (1 / timing.samples_per_s + missing_s))
 
     def first(self, settings: Settings, floor: float, timeout_s: float) -> None:
         """Below `floor` samples a second, the measurement is cut short."""
@@ -38,7 +55,12 @@ class Timer:
         self._history.add(trial)
         if trial.timing and trial.status == "ok":
             facts, unseen = self._space.facts, 0.0
-            if trial.timing.extrapolated and facts.setup.rows and self._costs.cache_rows:
+            if (
+                settings.resident
+                and trial.timing.extrapolated
+                and facts.setup.rows
+                and self._costs.cache_rows
+            ):
                 unseen = facts.cache_bytes * (1 - self._costs.cache_rows / facts.setup.rows)
             if failure := headroom(facts, settings, trial.timing.usage, int(unseen)):
                 self._history.reject(settings, failure)

@@ -1,11 +1,35 @@
 """How the user loads their data, apart from the settings."""
 
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from autotune.errors import ConfigError
+from autotune.runtime import private
+
+
+class Batches(IterableDataset[Any]):
+    """A loader that makes its batches in a way of its own, so that it runs as it is."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _own_batches(loader: Any) -> "Loading":
+    options = {"batch_size": None, "shuffle": False, "collate_fn": _as_it_is}
+    return Loading(Batches(loader), options, {"batch_size": 1})
 
 
 @dataclass
@@ -31,9 +55,11 @@ class Loading:
             return _read(made)
         indexable = hasattr(made, "__getitem__") and hasattr(made, "__len__")
         if not (indexable or isinstance(made, IterableDataset)):
+            if isinstance(made, Iterable) and not isinstance(made, Generator | set):
+                return _own_batches(made)
             raise ConfigError(
                 f"{key}: gives a {type(made).__name__}. Return a Dataset with a length, "
-                "an IterableDataset, or any sized, indexable object."
+                "an IterableDataset, or a loader that can be iterated more than once."
             )
         if isinstance(made, tuple) and len(made) < 4:
             raise ConfigError(f"{key}: gives a tuple of {len(made)}. Return one dataset.")
@@ -43,6 +69,8 @@ class Loading:
 
 
 def _read(loader: DataLoader[Any]) -> Loading:
+    if type(loader).__iter__ is not DataLoader.__iter__ or not private.iterates_plainly(loader):
+        return _own_batches(loader)
     names = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
     implied = {name: getattr(loader, name) for name in names}
     options = {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn}

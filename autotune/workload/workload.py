@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from autotune.errors import ConfigError, WorkloadError
+from autotune.machine import cache_folder
 from autotune.runtime import distributed, process, tree
 from autotune.runtime.data import workers
 from autotune.runtime.data.fingerprint import Fingerprint
@@ -47,6 +48,7 @@ class Workload:
         self._step = references.bound("step", config.step)
         self._loss = references.bound("loss", config.loss)
         self.scratch = path.parent  # removed when the search ends
+        os.environ[cache_folder.FOLDER] = str(self.scratch / "cache")
         self.loading = self.load("dataset")
         self.dataset = self.loading.dataset
         self.stream = isinstance(self.dataset, IterableDataset)
@@ -106,6 +108,11 @@ class Workload:
             if key not in self._caches:
                 self._caches.clear()  # one at a time, as in the real job
             loader.cache = self._caches.setdefault(key, loader.cache)
+        if loader.prefixed is not None:
+            key = (dataset is self.dataset, len(dataset), type(dataset)), settings.cache
+            if key not in self._caches:
+                self._caches.clear()
+            loader.prefixed = self._caches.setdefault(key, loader.prefixed)
         return loader
 
     def close_what_we_opened(self) -> None:
@@ -217,7 +224,9 @@ class Workload:
     def recover(self) -> None:
         """After a failure, keep nothing that it may have spoilt or that holds memory."""
         self.kept.clear()
-        self._caches = {key: cache for key, cache in self._caches.items() if cache.complete}
+        self._caches = {
+            key: cache for key, cache in self._caches.items() if getattr(cache, "complete", False)
+        }
         gc.collect()
 
     def reset_gpu_peak(self, settings: Settings) -> None:
@@ -231,7 +240,7 @@ class Workload:
             return 0
         idle = [] if settings.cache == "device" else self._caches.values()
         peak = torch.cuda.max_memory_reserved(process.device_of(settings))
-        return max(0, peak - sum(cache.device_bytes for cache in idle))
+        return max(0, peak - sum(getattr(cache, "device_bytes", 0) for cache in idle))
 
 
 def first_rate(optimizer: Optimizer) -> float:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from autotune.attach.seams import Seams
 from autotune.capabilities import SCRIPT
 from autotune.errors import Cause
@@ -28,6 +30,7 @@ from autotune.runtime import process
 from autotune.settings import DERIVED, Settings
 
 _OPERATION_S, _UPDATE_OPERATIONS = 8e-6, 7  # Python's and the dispatcher's time, and plain Adam's
+_MOST_ATTEMPTS = 3  # at a measurement into which a new model or shape falls
 _SHORTEST_WINDOW_S, _WINDOWS_PER_TRAINED = 0.06, 100  # so that a short job is not spent on trials
 
 
@@ -69,7 +72,9 @@ class Answers:
                 return self._data(False)
             case questions.InspectWorkers():
                 facts = self._data(True)
-                return WorkerFacts(facts.no_workers, 0, facts.worker_cores)
+                return WorkerFacts(
+                    facts.no_workers, 0, facts.worker_cores, facts.wrong_with_workers
+                )
             case questions.InspectStep():
                 return self._step()
             case questions.SplitTime():
@@ -90,6 +95,7 @@ class Answers:
             trained_tensors=len(model.shapes),
             convolutions=model.has("Convolution"),
             no_fusing=self._seams.updates.why_not_fused(),
+            anomaly_detection=torch.is_anomaly_enabled(),
             recurrent=model.has("CudnnRnn"),
         )
 
@@ -133,9 +139,14 @@ class Answers:
     def _pace(self, changes: dict[str, Any], window_s: float, most_s: float) -> Steps[Pace]:
         seams = self._seams
         self._apply(changes)
-        yield from timing.warm_up(seams)
-        began_s = seams.clock.step_s
-        pace = yield from timing.measure(seams, self._model.device, window_s, most_s)
+        for _ in range(_MOST_ATTEMPTS):
+            yield from timing.warm_up(seams)
+            if seams.steps.compiler:  # whose process would slow the measurement
+                seams.steps.compiler.stop()
+            began_s, recordings = seams.clock.step_s, seams.steps.recordings
+            pace = yield from timing.measure(seams, self._model.device, window_s, most_s)
+            if seams.steps.recordings == recordings:
+                break
         self.spent_s += seams.clock.step_s - began_s + pace.total_s
         self.on_survived()
         return pace

@@ -1,6 +1,7 @@
 """What a script trains, as its first backward pass and its loaders show."""
 
 import hashlib
+import statistics
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ class Model:
     device: torch.device
     operations: int
     kinds: frozenset[str]  # of its autograd nodes
+    rows: int = 1  # in a batch, as far as the shapes of its results tell
 
     @classmethod
     def of(cls, loss: Tensor) -> "Model":
@@ -33,11 +35,17 @@ class Model:
                 seen.add(node)
                 waiting += [following for following, _ in node.next_functions]
         leaves = [node.variable for node in seen if hasattr(node, "variable")]
+        weights = {order for p in leaves for order in (p.shape, p.shape[::-1])}
+        results = [shape for node in seen for shape in private.result_shapes(node)]
+        results = [shape for shape in results if shape and shape not in weights]
+        most = max(map(len, results), default=0)
+        sizes = sorted(shape[0] for shape in results if len(shape) == most)
         return cls(
             tuple(sorted(tuple(p.shape) for p in leaves if isinstance(p, torch.nn.Parameter))),
             next((p.device for p in leaves if not p.is_cpu), loss.device),
             _OPERATIONS_PER_NODE * (len(seen) - len(leaves)),
             frozenset(type(node).__name__ for node in seen),
+            max(1, statistics.mode(sizes or [1])),
         )
 
     def has(self, *kinds: str) -> bool:
@@ -79,14 +87,14 @@ def identity(seams: Seams, model: Model) -> dict[str, Any]:
     return {
         "model": f"{weights} weights on {model.device.type}, {digest}",
         "loader": loader.signature if loader else NO_LOADER,
-        "batches": str(loader.shapes if loader else seams.steps.rows),
+        "batches": str(loader.shapes if loader else model.rows),
         "script": ", ".join(name for name, chosen in own.items() if chosen) or "plain",
     }
 
 
 def describe(seams: Seams, model: Model) -> Setup:
     loader, device = training_loader(seams), model.device
-    implied: dict[str, Any] = {"batch_size": seams.steps.rows or 1}
+    implied: dict[str, Any] = {"batch_size": model.rows}
     if loader:
         implied = {name: getattr(loader.own, name) for name in (*LOADING, "batch_size")}
     gpu: dict[str, Any] = {"accelerator": None if device.type == "cpu" else device.type}

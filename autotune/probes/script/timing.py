@@ -40,9 +40,10 @@ def warm_up(seams: Seams) -> Steps[None]:
     steps, idle = seams.steps, 0
     while steps.is_on and idle < _RECORDING_STEPS:
         replays = [replay for replay in steps.replays if not (replay.stopped or replay.problem)]
-        if steps.replays and all(replay.replays > replay.recordings for replay in replays):
+        waits = any(replay.waits for replay in replays)
+        if steps.replays and not waits and all(r.replays > r.recordings for r in replays):
             break
-        idle += not any(replay.waits for replay in replays)
+        idle += not waits
         yield
     loader = seams.loaders.training
     for _ in range(loader.reader.settings.active_workers if loader and loader.reader else 0):

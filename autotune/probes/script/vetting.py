@@ -67,7 +67,12 @@ def vet(loader: DataLoader[Any], with_workers: bool) -> DataFacts:
         if facts.no_workers or not (with_workers and data.forks):
             return facts
         found = workers.inspect(data, questions.InspectWorkers(settings, 0, facts.may_draw))
-        return replace(facts, no_workers=found.problem, worker_cores=found.cores)
+        return replace(
+            facts,
+            no_workers=found.problem,
+            wrong_with_workers=found.wrong,
+            worker_cores=found.cores,
+        )
 
     if isinstance(found := _apart(inspect), DataFacts):
         return found
@@ -78,11 +83,13 @@ def vet(loader: DataLoader[Any], with_workers: bool) -> DataFacts:
 def cached_batch_s(loader: DataLoader[Any], cache: str) -> float | None:
     """What a batch will take once the cache is full, from a few batches."""
 
+    mode: Any = "prefix" if cache == "disk" else cache
+
     def measure() -> float:
         rows = list(islice(loader.batch_sampler or (), _CACHED_BATCHES))
         few = DataLoader(loader.dataset, batch_sampler=rows, collate_fn=loader.collate_fn)
-        reader, times = Reader(few, Settings().replace(cache=cache), Stay(), False), []
-        for _ in range(2):
+        reader, times = Reader(few, Settings(cache=mode), Stay(), False), []
+        for _ in range(3):
             batches = iter(reader)
             next(batches)
             began = time.perf_counter()

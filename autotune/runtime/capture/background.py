@@ -22,7 +22,7 @@ class Compiler:
     def __init__(self) -> None:
         self.when: Callable[[], When] = lambda: "now"
         self._job: forked.Forked | None = None
-        self._tried: set[str] = set()
+        self._tried: list[str] = []
 
     @property
     def is_busy(self) -> bool:
@@ -40,11 +40,13 @@ class Compiler:
             return
         if when == "background" and not self.is_busy and all(t.is_cpu for t in inputs):
             self.stop()
-            self._tried.add(key)
+            self._tried.append(key)
             self._job = forked.Forked(lambda: kernels.build_once(graph, inputs, mode, key))
         raise NotYet
 
     def stop(self) -> None:
         if self._job:
+            if self.is_busy:
+                self._tried.pop()
             self._job.kill()
             self._job = None

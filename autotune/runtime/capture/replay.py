@@ -69,7 +69,7 @@ class Replay:
         except Unrecordable as refusal:
             problem = refusal.reason
         except NotYet:
-            self.waits = True
+            self.waits, self._in_a_row = True, 0
             return None
         except Exception as error:
             if not self._attaches:

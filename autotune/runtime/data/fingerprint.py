@@ -113,6 +113,7 @@ class Fingerprint:
         self._tensors: list[torch.Tensor] = []
         self._namespaces: list[tuple[Any, dict[Any, Any]]] = []
         self.digest = self._digest_of(root)
+        self._own = Snapshot(list(self._views))
         self._read_ambient()
         self._seen.clear()
         self._snapshot = Snapshot(self._views)
@@ -127,6 +128,10 @@ class Fingerprint:
         return (
             self._snapshot.holds() and list(map(private.version, self._tensors)) == self._versions
         )
+
+    def changed_its_objects(self) -> bool:
+        """As `holds`, but blind to globals, such as a counter of reads."""
+        return not self._own.holds()
 
     def opened(self) -> list[Callable[[], None]]:
         """How to take out each handle or generator that has been put into the objects since."""
@@ -281,6 +286,10 @@ class Fingerprint:
             return [id(item)]  # immutable
         if isinstance(item, (*_FILES, socket.socket)) or name in _HANDLE_NAMES:
             return self._handle(item)
+        if self._exact and library == "functools" and getattr(item, "cache_info", None):
+            if _is_users(item.__wrapped__):
+                self.opaque.append("a function that keeps its own results")
+            return [item.__wrapped__]
         if isinstance(item, mmap.mmap):
             self.opaque.append("a memory map")
             return [id(item)]
@@ -356,6 +365,8 @@ class Fingerprint:
             return [item.__name__]
         if isinstance(item, type):
             return self._class(item)
+        if item.__code__.co_filename.startswith(source.PACKAGE) and hasattr(item, "__wrapped__"):
+            return [item.__wrapped__]  # one of ours, in its place
         cells = [cell for cell in item.__closure__ or () if cell != types.CellType()]
         label = f"{item.__qualname__}@{len(self.ambient)}" if self._exact else f"cells {id(item)}"
         self._defer(label, _Cells(cells), map(str, range(len(cells))))

@@ -3,17 +3,17 @@
 from typing import Any
 
 from autotune.machine import resources
-from autotune.records import CACHE_ROOM, DataFacts
+from autotune.records import DataFacts
 
 
 def choose(wanted: str, facts: DataFacts, dataset: Any) -> tuple[str, str]:
     """The mode, and why it is `none` if it is."""
-    if facts.no_cache:
-        return "none", facts.no_cache
-    needed, free = facts.sample_bytes * len(dataset), resources.usable_memory()[1]
-    if not facts.in_tensors and needed > CACHE_ROOM * free:
-        return (
-            "none",
-            f"it would take {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free",
-        )
-    return "memory", ""
+    if wanted == "disk" and not facts.in_tensors and hasattr(dataset, "__len__"):
+        return wanted, ""
+    rows = len(dataset) if hasattr(dataset, "__len__") else 0
+    problem = facts.why_not_resident(rows, resources.usable_memory()[1])
+    if not problem:
+        return "memory", ""
+    return (
+        ("prefix", "") if facts.has_prefix or (wanted == "prefix" and rows) else ("none", problem)
+    )

@@ -20,12 +20,15 @@ from autotune.runtime.data import stores
 from autotune.runtime.data.cache import Cache, Encoder, Unfit
 from autotune.runtime.data.changes import Changes
 from autotune.runtime.data.order import Order
+from autotune.runtime.data.prefix import homes
+from autotune.runtime.data.prefix.dataset import Prefixed, Unwrapping
 from autotune.runtime.data.transfer import Transfer
 from autotune.runtime.data.workers import worker_options
 from autotune.settings import LOADING, Settings
 
 Batches = Generator[tuple[int, Any], None, None]  # each with its count of samples
 _MOST_CHANGES = 1  # a cache is filled again once. Workers restart so often in one epoch
+_FULL_AFTER = 3  # epochs, in the first two of which a search has turned the cache on and off
 _FEW_MISSES = 0.1  # of an epoch's rows, which is not worth starting workers for
 
 
@@ -58,6 +61,7 @@ class Reader:
         self.source, self._transfer, self._train = source, transfer, train
         self.delivered = 0
         self.cache: Cache | None = None
+        self.prefixed: Prefixed | None = None
         self.cache_problem = ""
         self._changes, self._refills = Changes(), 0
         self._generation = 0  # counts the changes that need a new reader
@@ -73,7 +77,7 @@ class Reader:
             self._persistent = None
             self._generation += 1
         self.settings, source = settings, self.source
-        if settings.cache == "none" or self.cache or self.cache_problem:
+        if settings.cache == "none" or self.cache_problem or (settings.resident and self.cache):
             return
         if (
             self._is_stream
@@ -81,6 +85,13 @@ class Reader:
             or not hasattr(source.dataset, "__len__")
         ):
             self._stop_caching("it is not read in batches of numbered rows")
+            return
+        if not settings.resident:
+            on_disk = settings.cache == "disk"
+            if not homes.AVAILABLE:
+                self._stop_caching("this system cannot lock a file for several processes")
+            elif self.prefixed is None or self.prefixed.memo.on_disk != on_disk:
+                self.prefixed = Prefixed(source.dataset, on_disk)
             return
         there = self._train and settings.cache == "device" and settings.device != "cpu"
         there = there and not settings.keep_on_host
@@ -94,11 +105,17 @@ class Reader:
 
     @property
     def _active_cache(self) -> Cache | None:
-        return self.cache if self.settings.cache != "none" else None
+        return self.cache if self.settings.resident else None
+
+    @property
+    def _active_prefix(self) -> Prefixed | None:
+        return self.prefixed if self.settings.cache in ("prefix", "disk") else None
 
     @property
     def is_filling(self) -> bool:
-        cache = self._active_cache
+        cache, prefixed = self._active_cache, self._active_prefix
+        if prefixed is not None:
+            return prefixed.epochs < _FULL_AFTER
         return cache is not None and not cache.complete and cache.miss_share > 0
 
     def invalidate(self) -> None:
@@ -111,6 +128,8 @@ class Reader:
         self._generation += 1
         if self.cache:
             self.cache.clear(self.source.collate_fn)
+        if self.prefixed is not None:
+            self.prefixed.restart()
 
     def _stop_caching(self, problem: str) -> None:
         self.cache, self.cache_problem = None, problem
@@ -140,6 +159,8 @@ class Reader:
         if order and source.num_workers:
             order.begin()
         self._epochs += 1
+        if (prefixed := self._active_prefix) is not None:
+            prefixed.epochs += 1
         return order, seeds
 
     def serve(self, order: Order | None, seeds: torch.Generator) -> Iterator[Any]:
@@ -147,6 +168,8 @@ class Reader:
         restarts, finished, source, changes = 0, False, self.source, self._changes
         while not finished:
             self._look_for_changes()
+            if (prefixed := self._active_prefix) is not None and prefixed.check():
+                self._persistent = None
             generation, finished = self._generation, True
             # Where the script keeps changing the dataset, only this process sees that in time.
             here = restarts > _MOST_CHANGES and not source.num_workers
@@ -154,7 +177,7 @@ class Reader:
                 for samples, batch in batches:
                     self.delivered += samples
                     yield batch
-                    if order is None or (here and not self.cache):
+                    if order is None or (here and not self.cache and prefixed is None):
                         continue  # a stream cannot be handed over
                     if changes.since_last_batch() or source.collate_fn is not self._collate:
                         restarts += 1
@@ -179,7 +202,7 @@ class Reader:
 
     def _look_for_changes(self) -> None:
         source, cache = self.source, self._active_cache
-        if not (self.cache or self.settings.num_workers):
+        if not (self.cache or self.settings.num_workers or self.prefixed is not None):
             self._collate = source.collate_fn
             self._changes.forget()
             return
@@ -188,7 +211,7 @@ class Reader:
         live = cache and cache.borrowed and type(root) is TensorDataset and not cache.device_bytes
         if live and source.collate_fn is self._collate and self._changes.nothing_was_set():
             return  # its tensors are read where they are
-        self._changes.look(root, not self.cache)
+        self._changes.look(root, not self.cache and bool(self.settings.num_workers))
         changed = False
         if cache and not self._changes.objects_changed:
             try:
@@ -280,7 +303,10 @@ class Reader:
     ) -> DataLoader[Any]:
         source = self.source
         batched = source.batch_sampler is not None
-        options = worker_options(settings, encoder.start if encoder else source.worker_init_fn)
+        dataset, init = source.dataset, encoder.start if encoder else source.worker_init_fn
+        if (prefixed := self._active_prefix) is not None:
+            dataset, init = prefixed, Unwrapping(init)
+        options = worker_options(settings, init)
         if rows is None:
             options |= {"batch_size": source.batch_size, "drop_last": source.drop_last}
         else:
@@ -290,4 +316,4 @@ class Reader:
                 name: getattr(source, name) for name in ("timeout", "multiprocessing_context")
             }
         collate = encoder or partial(_counted, source.collate_fn, batched)
-        return DataLoader(source.dataset, collate_fn=collate, generator=seeds, **options)
+        return DataLoader(dataset, collate_fn=collate, generator=seeds, **options)

@@ -31,8 +31,14 @@ class ReadMonitor:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._digest: bytes | None = None
+        self._latest: Fingerprint | None = None
         self._due = 0.0
         self.begin()
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        self._latest = self._latest or Fingerprint(self._dataset)
+        return self._latest
 
     def begin(self) -> None:
         self._generators = generators.global_states()
@@ -40,8 +46,10 @@ class ReadMonitor:
     def problem(self, thorough: bool = False) -> str:
         """What reading did since `begin`. The first read may open files or fill in attributes."""
         problem, began = generators.moved(self._generators), time.monotonic()
-        if not problem and (thorough or began >= self._due):
-            before, self._digest = self._digest, Fingerprint(self._dataset).digest
+        was_set = self._latest is not None and self._latest.changed_its_objects()
+        if not problem and (thorough or was_set or began >= self._due):
+            self._latest = Fingerprint(self._dataset)
+            before, self._digest = self._digest, self._latest.digest
             if before not in (None, self._digest):
                 problem = STATEFUL
             if before is not None:

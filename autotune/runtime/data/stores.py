@@ -13,6 +13,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from autotune.runtime import tree
 
+_cyclic: set[type] = set()
 _GATHER_BYTES = 256 * 1024  # small enough to stay in the CPU's cache
 Form = tuple[Any, ...]  # a sample's pickle without its arrays' values, and the size of each array
 
@@ -27,7 +28,7 @@ def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...], device: str) ->
     return flat.view(shape) if device == "cpu" else flat.view(shape).to(device)
 
 
-class _Packer(pickle.Pickler):
+class Packer(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
         if type(item) is not Tensor or item.layout != torch.strided or item.is_quantized:
             return NotImplemented
@@ -39,10 +40,20 @@ class _Packer(pickle.Pickler):
 
 def pack(sample: Any, set_aside: Callable[[pickle.PickleBuffer], Any] | None = None) -> bytes:
     """Equal samples give equal bytes, and every unpacking gives a new copy."""
-    file = io.BytesIO()
-    packer = _Packer(file, protocol=5, buffer_callback=set_aside)
-    packer.fast = True  # no memo, which would record what is shared as well as what is equal
-    packer.dump(sample)
+    # A memo would record what is shared as well as what is equal, but a cycle needs one.
+    for fast in (True, False):
+        file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        packer = Packer(file, protocol=5, buffer_callback=buffers.append if set_aside else None)
+        packer.fast = fast and type(sample) not in _cyclic
+        try:
+            packer.dump(sample)
+            break
+        except (ValueError, RecursionError):
+            if not packer.fast:
+                raise
+            _cyclic.add(type(sample))
+    for buffer in buffers if set_aside else ():
+        set_aside(buffer)
     return file.getvalue()
 
 

@@ -21,7 +21,7 @@ def _is_worth_trying(trials: Trials, best: Settings, mode: str) -> bool:
     if "compile" in trials.space.limits:
         return True
     batch_s = best.batch_size * facts.setup.world_size / trials.history.rate(best)
-    if best.cache == "none" and batch_s > 2 * facts.split.step_s:
+    if not best.resident and batch_s > 2 * facts.split.step_s:
         return False  # it waits for data
     if mode == "max-autotune":
         return best.on_cuda and best.compile != "none"

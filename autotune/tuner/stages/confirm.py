@@ -92,14 +92,16 @@ def _short(value: float) -> float:
 
 
 def confirm(
-    trials: Trials, finalists: list[Settings], until: float, most_rounds: int = _MOST_ROUNDS
+    trials: Trials, finalists: list[Settings], until: float, ample_rounds: int = _MOST_ROUNDS
 ) -> Confirmation:
     """It runs past `until` only where the result would stay open."""
     budget, baseline, result = trials.context.budget, trials.space.baseline, Confirmation(trials)
     sides = list({key(side): side for side in (*finalists, baseline)}.values())
-    while result.rounds < most_rounds and not result.is_precise(sides):
+    while result.rounds < _MOST_ROUNDS and not result.is_precise(sides):
         in_doubt = any(result.leads_in_doubt(*pair) for pair in permutations(sides, 2))
         is_open = in_doubt or not result.confirmed
+        if not is_open and result.rounds >= ample_rounds:
+            break
         deadline = max(until, OVERTIME * budget.total_s) if is_open else until
         if not trials.affords(deadline, *sides * max(1, FEWEST_ROUNDS - result.rounds)):
             break

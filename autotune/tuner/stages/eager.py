@@ -51,11 +51,11 @@ def expert_guess(space: Space, start: Settings) -> Settings | None:
         needed = min(workers_needed(facts), max(1, facts.cores - 1))  # one is the trainer's
         count = min(space.values("num_workers"), key=lambda n: (not n, abs(n - needed)))
         wanted |= _workers(start, count)
-        if wanted["cache"] == "none" and count and not start.on_cuda:
+        if not start.replace(cache=wanted["cache"]).resident and count and not start.on_cuda:
             wanted["num_threads"] = _beside(space, "num_threads", count)
-    if is_overhead(facts, facts.split):
+    if facts.is_busy or is_overhead(facts, facts.split):
         wanted["num_threads"] = 1
-    else:
+    if not is_overhead(facts, facts.split):
         wanted |= {"autocast": "bf16", "channels_last": True}
         wanted["cudnn_benchmark"] = not facts.data.ragged
     return space.offered(start, **wanted)
@@ -80,11 +80,7 @@ def _count_moves(space: Space, best: Settings, name: str, value: Any) -> Iterato
     wanted = _workers(best, value) if name == "num_workers" else {name: value}
     yield space.offered(best, **wanted)
     # On a CPU, workers and the trainer's threads take cores from each other.
-    if (
-        best.device == "cpu"
-        and best.cache == "none"
-        and wanted.get("num_workers", best.num_workers)
-    ):
+    if best.device == "cpu" and not best.resident and wanted.get("num_workers", best.num_workers):
         (other,) = set(_COUNTS) - {name}
         yield space.offered(best, **wanted, **{other: _beside(space, other, _count(space, value))})
 
@@ -140,7 +136,7 @@ def explore(trials: Trials, best: Settings, until: float) -> Settings:
     held = {*_OWN_STAGES, *_MINOR, *IRREVERSIBLE}
     if best.compile != "none":
         held.update(COMPILED_FOR)
-    if best.cache != "none":  # it has beaten the workers, which only fill it
+    if best.resident:  # it has beaten the workers, which only fill it
         held.update(("cache", *WORKERS))
     free = [name for name in CANDIDATES if name not in held and len(trials.space.values(name)) > 1]
     improved_at = len(trials.history.trials)
@@ -182,7 +178,7 @@ def tune_eager(trials: Trials, best: Settings, until: float) -> Settings:
 def choose_filling_workers(trials: Trials, best: Settings, until: float) -> Settings:
     """Under a cache, the workers are the best ones without it: they fill it."""
     plain = trials.space.offered(best, cache="none", compile="none")
-    if len(trials.space.values("num_workers")) < 2 or not plain or plain.cache == best.cache:
+    if len(trials.space.values("num_workers")) < 2 or not plain or not best.resident:
         return best
     if plain not in trials.history and not trials.affords(until, *[plain] * 4):
         return best

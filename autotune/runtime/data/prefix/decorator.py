@@ -1,0 +1,48 @@
+"""`@autotune.cached`."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+_MEMO = "autotune.runtime.data.prefix.memo"  # until a loader has imported it, none is caching
+
+
+def cached(function: F) -> F:
+    """Marks a function that a dataset calls, and whose result depends only on its arguments.
+
+    Under `cache: prefix` or `cache: disk` its results are kept. Anywhere else it simply runs.
+    """
+    is_method = list(inspect.signature(function).parameters)[:1] in (["self"], ["cls"])
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        memo = _MEMO in sys.modules and sys.modules[_MEMO].current()
+        if not memo:
+            return function(*arguments, **named)
+        from autotune.runtime.data.prefix import inputs, observed
+        from autotune.runtime.data.prefix.memo import Site
+
+        owner, given = (arguments[0], arguments[1:]) if is_method else (None, arguments)
+        site, _ = memo.plans.get((function, id(owner)), (None, None))
+        if not (site and site.code.holds()):
+            site = Site.of(function.__qualname__, (function, owner), owner)
+            memo.plans[function, id(owner)] = site, owner
+        try:
+            described = inputs.describe((given, named))
+        except inputs.Unknown:
+            memo.say(f"`{site.label}` is not cached, since its arguments are not plain data.")
+            return function(*arguments, **named)
+
+        def compute() -> Any:
+            for each in (*given, *named.values()):
+                observed.note(each)
+            return function(*arguments, **named)
+
+        plain = all(isinstance(each, str | int | Path) for each in (*given, *named.values()))
+        return memo.call(site, described, compute, may_vary=not plain)
+
+    return cast(F, call)

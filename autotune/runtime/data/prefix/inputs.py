@@ -1,0 +1,51 @@
+"""Stands for a call's arguments in a few plain values, which change when the arguments do."""
+
+import hashlib
+import os
+import pickle
+import stat
+import sys
+from typing import Any
+
+from autotune.runtime.data import contents, stores
+
+_LONGEST_PATH = 1024
+
+
+class Unknown(Exception):
+    pass
+
+
+def file(path: Any) -> tuple[str, tuple[int, ...]] | None:
+    """A plain file as it is now. A folder's stamp would not change with the files in it."""
+    try:
+        regular = isinstance(path, str | os.PathLike) and stat.S_ISREG(os.stat(path).st_mode)
+    except (OSError, ValueError):
+        return None
+    return (os.path.abspath(path), contents.stamp(path)) if regular else None
+
+
+def describe(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return str(value), len(str(value)) < _LONGEST_PATH and file(value)
+    if isinstance(value, int | float | None):
+        return value
+    if type(value) in (list, tuple):
+        return type(value).__name__, *map(describe, value)
+    if type(value) is dict:
+        return "dict", *map(describe, value.items())
+    if "PIL.Image" in sys.modules:
+        from autotune.runtime.data.prefix import images
+
+        if origin := images.origin(value):
+            return origin
+    if callable(value):  # which pickles by its name alone
+        if not isinstance(value, type):
+            raise Unknown
+        return value.__module__, value.__qualname__
+    digest = hashlib.sha256()
+    try:
+        digest.update(stores.pack(value, lambda buffer: digest.update(buffer.raw())))
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError):
+        raise Unknown from None
+    return digest.digest()

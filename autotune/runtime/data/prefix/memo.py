@@ -1,0 +1,148 @@
+"""Keeps the results of calls that are seen to be deterministic, while a sample is being read."""
+
+import hashlib
+import pickle
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.errors import warn
+from autotune.runtime.data.fingerprint import Fingerprint
+from autotune.runtime.data.prefix import homes, observed, values
+from autotune.runtime.data.prefix.records import KEY_BYTES, Records
+
+MISSING: Any = object()
+_reading = threading.local()
+
+
+def current() -> "Memo | None":
+    """While this thread reads a sample, outside any call that is being kept."""
+    memo: Memo | None = getattr(_reading, "memo", None)
+    return memo
+
+
+@contextmanager
+def using(memo: "Memo | None") -> Iterator[None]:
+    before, _reading.memo = current(), memo
+    try:
+        yield
+    finally:
+        _reading.memo = before
+
+
+def key_of(*parts: Any) -> bytes:
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).digest()[:KEY_BYTES]
+
+
+@dataclass
+class Site:
+    """Some code whose results are kept. `digest` is of all that it depends on but its input."""
+
+    label: str
+    digest: bytes
+    code: Fingerprint | None = None
+    problem: str = ""  # why it is not kept on disk
+    is_tried: bool = False
+
+    @classmethod
+    def of(cls, label: str, code: Any, owner: Any = None) -> "Site":
+        found = Fingerprint(code, exact=True, with_generators=False, owner=owner)
+        problem = f"it depends on {found.opaque[0]}" if found.opaque else ""
+        return cls(label, found.total, found, problem)
+
+
+class Memo:
+    def __init__(self, name: str, on_disk: bool, memory: homes.Memory) -> None:
+        self.name, self.on_disk, self.memory = name, on_disk, memory
+        self.plans: dict[Hashable, Any] = {}  # what is known of each function or pipeline
+        self.row: Any = None
+        self._calls = Counter[bytes]()
+        self._files: dict[bytes, Records] = {}
+        self._said: set[str] = set()
+
+    def __reduce__(self) -> Any:
+        return Memo, (self.name, self.on_disk, self.memory)
+
+    def begin(self, row: Any) -> None:
+        self.row = row
+        self._calls.clear()
+
+    def forget(self) -> None:
+        self.plans.clear()
+        self._files.clear()
+
+    def say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warn(message)
+
+    def keep_off_disk(self, site: Site, problem: str) -> None:
+        site.problem = problem
+        if self.on_disk:
+            self.say(f"`{site.label}` is cached in memory and not on disk: {problem}.")
+
+    def records(self, site: Site) -> Records:
+        if self.on_disk and not site.problem and site.digest not in self._files:
+            try:
+                self._files[site.digest] = homes.on_disk(homes.path_of(site.label, site.digest))
+            except OSError as error:
+                site.problem = f"{error.filename} cannot be written. Set AUTOTUNE_CACHE_DIR"
+        if site.problem:
+            self.keep_off_disk(site, site.problem)
+        return (
+            self._files[site.digest] if self.on_disk and not site.problem else self.memory.records
+        )
+
+    def get(self, site: Site, key: bytes) -> Any:
+        records = self.records(site)
+        if (data := records.get(key)) is None:
+            return MISSING
+        try:
+            value, files = values.load(data, wary=records is not self.memory.records)
+        except (values.Unstorable, pickle.UnpicklingError, AttributeError, TypeError, ValueError):
+            return MISSING
+        return value if observed.are_unchanged(files) else MISSING
+
+    def put(self, site: Site, key: bytes, value: Any, files: observed.Stamps) -> None:
+        try:
+            parts = values.dump((value, files))
+        except values.Unstorable as problem:
+            return self.say(f"What `{site.label}` returns is not cached: {problem}.")
+        if self.on_disk and not (site.problem or site.is_tried):
+            site.is_tried = True
+            try:
+                values.load(bytearray().join(parts), wary=True)
+            except values.Unstorable as problem:
+                self.keep_off_disk(site, str(problem))
+        if not (records := self.records(site)).put(key, parts):
+            room = "memory" if records is self.memory.records else "room for the disk cache"
+            self.say(f"There is no more {room}. What did not fit is read anew in every epoch.")
+        return None
+
+    def _is_first(self, site: Site) -> bool:
+        """A call whose input is random would fill the cache with results that never come back."""
+        mark = key_of("visited", site.digest, self.row, self._calls[site.digest])
+        return self.memory.records.get(mark) is None and self.memory.records.put(mark, [])
+
+    def call(
+        self, site: Site, given: Any, compute: Callable[[], Any], may_vary: bool = True
+    ) -> Any:
+        """`given` stands for the whole input, in plain values."""
+        key = key_of(site.digest, given)
+        self._calls[site.digest] += 1
+        if (value := self.get(site, key)) is not MISSING:
+            return value
+        code = site.code
+        own, has_handles = (code.generators, bool(code.handles)) if code else ((), True)
+        with using(None), observed.observing(own, has_handles) as seen:
+            value = compute()
+        if seen.drew or (code and code.changed_its_objects()):
+            self.say(f"`{site.label}` is not cached, since it is random or keeps a state.")
+        elif not may_vary or self._is_first(site):
+            if seen.unknown and not site.problem:
+                self.keep_off_disk(site, seen.unknown)
+            self.put(site, key, value, seen.files)
+        return value

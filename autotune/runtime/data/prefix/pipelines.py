@@ -1,0 +1,126 @@
+"""Splits a `Compose` before its first random member, and keeps what comes out there."""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from autotune.runtime import process
+from autotune.runtime.data.fingerprint import Fingerprint
+from autotune.runtime.data.prefix import inputs, observed
+from autotune.runtime.data.prefix.memo import Memo, Site, current, using
+
+
+@dataclass(frozen=True)
+class _Plan:
+    members: list[Any]
+    count: int  # that are deterministic
+    site: Site
+
+
+def _with(pipeline: Any, members: list[Any]) -> Any:
+    """The user's own is left as it is."""
+    twin = object.__new__(type(pipeline))
+    vars(twin).update(vars(pipeline), transforms=members)
+    return twin
+
+
+def _deterministic(members: list[Any], run: Any, given: Any) -> int:
+    """Runs copies of them, one after another, on a copy of a real input."""
+    count = 0
+    with using(None), process.same_generators(torch.device("cpu")):
+        try:
+            value = copy.deepcopy(given)
+            for member in members:
+                if any(kind.__name__.startswith("Rand") for kind in type(member).__mro__):
+                    break
+                twin = copy.deepcopy(member)
+                before = Fingerprint(twin)
+                with observed.observing(before.generators) as seen:
+                    other, value = run(twin, copy.deepcopy(value)), run(twin, value)
+                same = _same(other, value) and not seen.drew
+                if not same or Fingerprint(twin).total != before.total:
+                    break
+                count += 1
+        except Exception:  # a copy may fail where the original does not
+            pass
+    return count
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bool(inputs.describe(one) == inputs.describe(other))
+
+
+def _plan(memo: Memo, pipeline: Any, run: Any, given: Any, context: Any) -> _Plan:
+    plan: _Plan | None = memo.plans.get(id(pipeline))
+    members = list(pipeline.transforms)
+    same = plan and list(map(id, plan.members)) == list(map(id, members))
+    if plan and same and plan.site.code and plan.site.code.holds():
+        return plan
+    count = plan.count if plan and same else _deterministic(members, run, given)
+    site = Site.of(f"{memo.name}.transforms", (members[:count], context))
+    made = memo.plans[id(pipeline)] = _Plan(members, count, site)
+    return made
+
+
+def _describe(given: Any) -> Any:
+    try:
+        return inputs.describe(given)
+    except inputs.Unknown:
+        return None
+
+
+def _run_noting(given: Any, compute: Any) -> Any:
+    for part in given.values() if isinstance(given, dict) else (given,):
+        observed.note(part)  # a reader in C would open it unseen
+    return compute()
+
+
+def chained(plain: Any, pipeline: Any, *given: Any, **named: Any) -> Any:
+    """torchvision's and MONAI's, which hand each member's result to the next."""
+    memo, several = current(), len(given) > 1
+    defers = getattr(pipeline, "lazy", False) is not False or named  # as MONAI's can
+    if memo is None or defers or not given or not (stands := _describe(given)):
+        return plain(pipeline, *given, **named)
+
+    def run(members: list[Any], values: Any) -> Any:
+        result = plain(_with(pipeline, members), *values)
+        return result if several else (result,)
+
+    options = {k: v for k, v in vars(pipeline).items() if isinstance(v, bool | int)}
+    plan = _plan(memo, pipeline, lambda member, values: run([member], values), given, options)
+    if plan.count:
+        head = partial(run, plan.members[: plan.count], given)
+        given = memo.call(plan.site, stands, partial(_run_noting, given[0], head))
+    if plan.count < len(plan.members):
+        with using(None if plan.count else memo):
+            given = run(plan.members[plan.count :], given)
+    return given if several else given[0]
+
+
+def by_keyword(plain: Any, pipeline: Any, *given: Any, **data: Any) -> Any:
+    """Albumentations', which converts boxes before its first member and after its last."""
+    memo = current()
+    records = pipeline.save_applied_params or type(pipeline).__name__ != "Compose"
+    if memo is None or given or records:
+        return plain(pipeline, *given, **data)
+
+    def run(members: list[Any], values: dict[str, Any]) -> Any:
+        for member in members:
+            values = pipeline.check_data_post_transform(member(**values))
+        return values
+
+    def all_members(**values: Any) -> Any:
+        if not (stands := _describe(values)):
+            return run(pipeline.transforms, values)
+        filters = [each.params for each in pipeline.check_each_transform]
+        plan = _plan(memo, pipeline, lambda member, some: run([member], some), values, filters)
+        if plan.count:
+            values = memo.call(plan.site, stands, partial(run, plan.members[: plan.count], values))
+        for member in plan.members[plan.count : -1]:
+            values = run([member], values)
+        return plan.members[-1](**values) if plan.count < len(plan.members) else values
+
+    return plain(_with(pipeline, [all_members]), **data)

@@ -1,0 +1,126 @@
+"""The libraries' calls that are intercepted, only while one of our loaders reads a batch."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from autotune.runtime.data.prefix import inputs, observed, pipelines
+from autotune.runtime.data.prefix.memo import Memo, Site, current, key_of
+
+_MAPS = ("mmap_mode", "mmap", "chunksize", "iterator")  # with which a reader reads nothing yet
+_PATH = "_autotune_path"
+
+
+def _kept(memo: Memo, plain: Any, given: Any, more: Any, compute: Callable[[], Any]) -> Any:
+    library = (plain.__module__ or "cv2").partition(".")[0]
+    label = f"{memo.name}.{library}.{plain.__name__}"
+    if label not in memo.plans:
+        version = getattr(sys.modules.get(library), "__version__", None)
+        memo.plans[label] = Site(label, key_of(label, str(version)))
+    try:
+        described = given, inputs.describe(more)
+    except inputs.Unknown:
+        return compute()
+    return memo.call(memo.plans[label], described, compute, may_vary=any(more))
+
+
+def _file(plain: Any, *arguments: Any, **named: Any) -> Any:
+    """A function whose first argument is a path."""
+    path = arguments[0] if arguments else None
+    observed.note(path)
+    memo, compute = current(), functools.partial(plain, *arguments, **named)
+    if memo is None or any(map(named.get, _MAPS)) or not (found := inputs.file(path)):
+        return compute()
+    return _kept(memo, plain, found, (arguments[1:], named), compute)
+
+
+def _numpy_load(plain: Any, *arguments: Any, **named: Any) -> Any:
+    """An archive is only opened here. Its arrays are kept as they are asked for."""
+    if arguments and str(arguments[0]).endswith(".npy") and not any(arguments[1:2]):
+        return _file(plain, *arguments, **named)
+    return plain(*arguments, **named)
+
+
+def _archived(plain: Any, archive: Any, name: str) -> Any:
+    memo, path = current(), getattr(archive.zip and archive.zip.fp, "name", None)
+    if memo is None or not (found := inputs.file(path)):
+        return plain(archive, name)
+    return _kept(memo, plain, (found, name), (), lambda: plain(archive, name))
+
+
+def _bytes(plain: Any, *arguments: Any, **named: Any) -> Any:
+    memo, compute = current(), functools.partial(plain, *arguments, **named)
+    return _kept(memo, plain, None, (arguments, named), compute) if memo else compute()
+
+
+def _opens(plain: Any, handle: Any, *arguments: Any, **named: Any) -> Any:
+    """The constructor of a file object that is written in C."""
+    observed.note(path := arguments[0] if arguments else None)
+    vars(handle)[_PATH] = None if arguments[1:] or named else inputs.file(path)
+    return plain(handle, *arguments, **named)
+
+
+def _from_handle(plain: Any, handle: Any, *arguments: Any, **named: Any) -> Any:
+    memo, compute = current(), functools.partial(plain, handle, *arguments, **named)
+    found = vars(handle).get(_PATH)
+    return _kept(memo, plain, found, (arguments, named), compute) if memo and found else compute()
+
+
+def _picture(name: str) -> Any:
+    def call(*arguments: Any, **named: Any) -> Any:
+        from autotune.runtime.data.prefix import images
+
+        return getattr(images, name)(*arguments, **named)
+
+    return call
+
+
+_INTERCEPTED: dict[str, dict[str, Any]] = {
+    "numpy": {"load": _numpy_load, "loadtxt": _file, "fromfile": _file},
+    "numpy.lib.npyio": {"NpzFile.__getitem__": _archived},
+    "torch": {"load": _file},
+    "cv2": {"imread": _file, "imdecode": _bytes},
+    "pandas": dict.fromkeys(("read_csv", "read_parquet", "read_feather", "read_json"), _file),
+    "pyarrow.parquet": {
+        "read_table": _file,
+        "ParquetFile.__init__": _opens,
+        "ParquetFile.read": _from_handle,
+    },
+    "h5py": {"File.__init__": _opens},
+    "soundfile": {"read": _file},
+    "PIL.Image": {"Image.convert": _picture("convert")},
+    "PIL.ImageFile": {"ImageFile.load": _picture("load")},
+    "torchvision.io": {"read_image": _file, "decode_image": _file},
+    "torchvision.transforms": {"Compose.__call__": pipelines.chained},
+    "torchvision.transforms.v2": {"Compose.forward": pipelines.chained},
+    "monai.transforms": {"Compose.__call__": pipelines.chained},
+    "albumentations": {"Compose.__call__": pipelines.by_keyword},
+}
+
+
+@functools.cache
+def _in_place_of(plain: Any, handler: Any) -> Any:
+    @functools.wraps(plain)
+    def call(*arguments: Any, **named: Any) -> Any:
+        return handler(plain, *arguments, **named)
+
+    return call
+
+
+@contextmanager
+def intercepting() -> Iterator[None]:
+    replaced = []
+    try:
+        for module, handlers in _INTERCEPTED.items():
+            for path, handler in handlers.items() if module in sys.modules else ():
+                kind, _, name = path.rpartition(".")
+                owner = vars(sys.modules[module]).get(kind) if kind else sys.modules[module]
+                if owner is not None and (plain := vars(owner).get(name)):
+                    replaced.append((owner, name, plain))
+                    setattr(owner, name, _in_place_of(plain, handler))
+        yield
+    finally:
+        for owner, name, plain in reversed(replaced):
+            setattr(owner, name, plain)

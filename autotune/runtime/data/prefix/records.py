@@ -1,0 +1,97 @@
+"""A file of records that many processes read through one memory map, and append to in turn.
+
+A record's header is written after its value, and the file ends at the first header that is not
+sound. So a killed writer or a full disk leaves nothing but bytes that the next writer overwrites.
+"""
+
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+KEY_BYTES = 16
+NOTE = bytes(KEY_BYTES)  # the key of records that add up, where any other replaces the last
+_FIELDS = struct.Struct(f"<{KEY_BYTES}sQI")  # the key, the value's length, and its checksum
+_HEADER = struct.Struct(f"<{_FIELDS.size}sI")  # and their own checksum
+
+
+class Records:
+    def __init__(self, descriptor: int, has_room: Callable[[int], bool], checked: bool) -> None:
+        """`has_room` is asked about the size that the file would grow to."""
+        self.descriptor, self._has_room, self._checked = descriptor, has_room, checked
+        self._places: dict[int, int] = {}
+        self._notes: list[int] = []
+        self._map: Any = b""
+        self.size = 0
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.descriptor)
+
+    def _header(self, place: int) -> tuple[bytes, int, int] | None:
+        data = os.pread(self.descriptor, _HEADER.size, place)
+        if len(data) < _HEADER.size:
+            return None
+        fields, checksum = _HEADER.unpack(data)
+        return _FIELDS.unpack(fields) if zlib.crc32(fields, 1) == checksum else None
+
+    def catch_up(self) -> None:
+        length = os.fstat(self.descriptor).st_size
+        while (header := self._header(self.size)) and (
+            end := self.size + _HEADER.size + header[1]
+        ) <= length:
+            if header[0] == NOTE:
+                self._notes.append(self.size)
+            else:
+                self._places[int.from_bytes(header[0][:7])] = self.size
+            self.size = end
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def _value(self, key: bytes, place: int) -> bytearray | None:
+        """A copy, which its reader may change."""
+        header, start = self._header(place), place + _HEADER.size
+        if header is None or header[0] != key:
+            return None
+        end, length = start + header[1], os.fstat(self.descriptor).st_size
+        if end > length:  # reading a map beyond its file's end would kill the process
+            return None
+        if end > len(self._map):
+            self._map = memoryview(mmap.mmap(self.descriptor, length, access=mmap.ACCESS_READ))
+        value = bytearray(self._map[start:end])
+        return None if self._checked and zlib.crc32(value) != header[2] else value
+
+    def get(self, key: bytes) -> bytearray | None:
+        short = int.from_bytes(key[:7])
+        if short in self._places and (value := self._value(key, self._places[short])) is not None:
+            return value
+        known = self._places.get(short)
+        self.catch_up()
+        return None if self._places.get(short) == known else self._value(key, self._places[short])
+
+    def notes(self) -> list[bytearray | None]:
+        """None stands for one that is damaged."""
+        self.catch_up()
+        return [self._value(NOTE, place) for place in self._notes]
+
+    def put(self, key: bytes, parts: Sequence[Any]) -> bool:
+        """False if there was no room for it."""
+        value = b"".join(parts)
+        fields = _FIELDS.pack(key, len(value), zlib.crc32(value) if self._checked else 0)
+        os.lockf(self.descriptor, os.F_LOCK, 0)
+        try:
+            self.catch_up()
+            start = self.size + _HEADER.size
+            if not self._has_room(start + len(value)):
+                return False
+            if os.pwrite(self.descriptor, value, start) < len(value):
+                return False
+            os.pwrite(self.descriptor, _HEADER.pack(fields, zlib.crc32(fields, 1)), self.size)
+            self.catch_up()
+            return True
+        except OSError:
+            return False
+        finally:
+            os.lockf(self.descriptor, os.F_ULOCK, 0)

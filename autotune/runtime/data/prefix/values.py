@@ -1,0 +1,107 @@
+"""Turns what was read into bytes, and back. From a disk, only known kinds of data are rebuilt."""
+
+import dataclasses
+import enum
+import io
+import pickle
+import struct
+import sys
+from typing import Any
+
+import torch
+
+from autotune.runtime.data import stores
+
+_COUNT, _ALIGNMENT = struct.Struct("<Q"), 16
+_SAFE = {
+    "builtins": {"set", "frozenset", "slice", "range", "complex", "bytearray", "list", "dict"},
+    "collections": {"OrderedDict", "defaultdict", "deque", "Counter"},
+    "datetime": {"date", "datetime", "timedelta", "timezone"},
+    "pathlib": {"PosixPath", "PurePosixPath"},
+    "numpy": {"dtype", "ndarray", "_frombuffer", "_reconstruct", "scalar"},
+    "torch": {"Size", "device"},
+    "PIL": {"Image"},
+    "pyarrow": {
+        *("_reconstruct_table", "_restore_array", "chunked_array", "schema", "field"),
+        *("type_for_alias", "py_buffer", "list_"),
+    },
+    "pandas": {
+        *("DataFrame", "Series", "Index", "RangeIndex", "StringDtype", "ArrowStringArray"),
+        *("BlockManager", "SingleBlockManager", "_unpickle_block", "_new_Index"),
+    },
+    "torch_geometric": {"Data", "GlobalStorage", "DataTensorAttr", "DataEdgeAttr"},
+    "transformers": {"BatchEncoding", "BatchFeature"},
+    "autotune": {"_tensor", "_subclassed"},
+}
+
+
+class Unstorable(Exception):
+    pass
+
+
+def _subclassed(tensor: torch.Tensor, kind: Any, attributes: dict[str, Any]) -> Any:
+    made = torch.Tensor.as_subclass(tensor, kind)
+    vars(made).update(attributes)
+    return made
+
+
+class _Packer(stores.Packer):
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            if item.requires_grad or not item.is_cpu:
+                raise Unstorable("it has a tensor that needs a gradient, or is on a GPU")
+            if type(item) is not torch.Tensor:  # such as MONAI's and torchvision's
+                plain = torch.Tensor.as_subclass(item, torch.Tensor)
+                return _subclassed, (plain, type(item), vars(item))
+        return super().reducer_override(item)
+
+
+def _is_data(found: Any) -> bool:
+    if not isinstance(found, type):
+        return isinstance(found, torch.dtype)
+    record = dataclasses.is_dataclass(found) or (
+        issubclass(found, tuple) and hasattr(found, "_fields")
+    )
+    return record or issubclass(found, enum.Enum | torch.Tensor)
+
+
+class _Wary(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        """It imports nothing that the job has not."""
+        found = vars(sys.modules[module]).get(name) if module in sys.modules else None
+        if (
+            name in _SAFE.get(module.partition(".")[0], ())
+            and module.partition(".")[0] in sys.modules
+        ):
+            return found or super().find_class(module, name)
+        if _is_data(found):
+            return found
+        raise Unstorable(f"it holds a {name}, which could not be loaded without running code")
+
+
+def dump(value: Any) -> list[Any]:
+    """The parts' lengths, the pickle, and each array's bytes."""
+    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    try:
+        _Packer(file, protocol=5, buffer_callback=buffers.append).dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+        raise Unstorable(f"it cannot be copied ({error!s:.100})") from None
+    pieces = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    parts: list[Any] = [struct.pack(f"<{len(pieces) + 1}Q", len(pieces), *map(len, pieces))]
+    size = len(parts[0])
+    for piece in pieces:
+        parts += [bytes(-size % _ALIGNMENT), piece]
+        size += len(parts[-2]) + len(piece)
+    return parts
+
+
+def load(data: bytearray, wary: bool) -> Any:
+    """The arrays are views of `data`."""
+    (count,), view, pieces = _COUNT.unpack_from(data), memoryview(data), []
+    at = _COUNT.size * (count + 1)
+    for length in struct.unpack_from(f"<{count}Q", data, _COUNT.size):
+        at += -at % _ALIGNMENT
+        pieces.append(view[at : (at := at + length)])
+    if wary:
+        return _Wary(io.BytesIO(pieces[0]), buffers=pieces[1:]).load()
+    return pickle.loads(pieces[0], buffers=pieces[1:])
