@@ -14,7 +14,7 @@ from autotune.attach.clock import Clock
 from autotune.attach.patches import Patches
 from autotune.records import DataFacts
 from autotune.runtime import private, source, tree
-from autotune.runtime.data import modes
+from autotune.runtime.data import stores
 from autotune.runtime.data.reader import Reader
 from autotune.runtime.data.transfer import Stay
 from autotune.settings import LOADING, WORKERS, Settings
@@ -144,7 +144,7 @@ class Loaders:
         self.may_change = True  # then every epoch has a reader, which can hand it over
         self.trained_on: str | None = None  # the signature of the loaders that get the workers
         self.first_trained: Watched | None = None
-        self.problems: dict[str, str] = {}  # why some loader did not get a setting
+        self.problems: dict[str, str] = {}  # why the training loader did not get a setting
 
         def iterate(loader: DataLoader[Any]) -> Any:
             if not (patches.active and clock.is_trainer()):
@@ -179,6 +179,7 @@ class Loaders:
         return found
 
     def facts(self, watched: Watched, workers: bool = False) -> DataFacts:
+        workers = workers or True in watched.facts
         if workers not in watched.facts:
             began = perf_counter()
             alike = self._vetted.setdefault((watched.signature, watched.line, workers), [])
@@ -206,11 +207,8 @@ class Loaders:
         settings = watched.own.replace(**changes)
         if settings.pin_memory and torch.cuda.is_available():
             settings = settings.replace(device="cuda")
-        if settings.cache != "none":
-            mode, problem = modes.choose(settings.cache, self.facts(watched), watched.dataset)
-            settings = settings.replace(cache=mode)
-            if problem and trains:
-                self.problems["cache"] = problem
+        if settings.cache != "none" and stores.in_tensors(watched.dataset):
+            settings = settings.replace(cache="memory")  # which copies nothing
         more = settings.num_workers not in (0, watched.own.num_workers)
         if more and (problem := self.facts(watched, True).no_workers):
             settings, self.problems["num_workers"] = settings.taking(watched.own, WORKERS), problem

@@ -30,8 +30,6 @@ _NOT_MOVABLE = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr, ast.Lambda)
 # A line that calls one of these reads a value, uses its frame, or is not part of a forward pass.
 _ENDS_A_REGION = {"item", "tolist", "numpy", "zero_grad", "backward", "float()", "int()"}
 _ENDS_A_REGION |= {"print()", "super()", "locals()", "vars()", "eval()", "exec()", "next()"}
-# These ask for the gradient of a result, which a replay does not compute.
-_WATCHES_GRADIENTS = {"retain_grad", "register_hook", "grad"}
 Body = list[ast.stmt]
 
 
@@ -188,8 +186,8 @@ class _Scope:
     def outline(self) -> None:
         own = [line for line in self._node.body if not isinstance(line, _SCOPES)]
         calls = (node.func for node in _walk(*own) if isinstance(node, ast.Call))
-        if any(getattr(f, "attr", getattr(f, "id", "")) in _WATCHES_GRADIENTS for f in calls):
-            return
+        if any(getattr(f, "attr", getattr(f, "id", "")) == "grad" for f in calls):
+            return  # it may ask for the gradient of one result with respect to another
         self._find(self._node.body, [])
         shared = self._shared() if self._sinks else set()
         for loss, path in self._sinks:

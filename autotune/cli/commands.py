@@ -151,7 +151,7 @@ def search(
     """Find the fastest safe settings, and write them to a tuned file."""
     if verbose:
         logging.getLogger("autotune").setLevel(logging.INFO)
-    with _exiting():
+    with _exiting(not script.given):
         if script.given:
             options = script.prepare("search", output, budget, pins, report, as_json)
             _check_outputs(path, options.tuned, report)
@@ -183,7 +183,7 @@ def search(
 @app.command()
 def diagnose(path: Job, as_json: Json = False) -> None:
     """Say where the time goes, and what to do about it. No search."""
-    with _exiting():
+    with _exiting(not script.given):
         if script.given:
             script.prepare("diagnose", as_json=as_json)
             return

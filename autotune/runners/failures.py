@@ -20,6 +20,12 @@ _JOB = tuple(os.path.join(_TORCH, part) for part in ("nn", "optim", "autograd", 
 # The first match wins. A `crash` leaves the process unfit for further trials.
 _CAUSES: tuple[tuple[str, FailureKind, str], ...] = (
     (
+        r"Too many open files|received 0 items of ancdata",
+        "error",
+        "too many open files (raise `ulimit -n`, or call "
+        "`torch.multiprocessing.set_sharing_strategy('file_system')`)",
+    ),
+    (
         r"(?<!out of resource: )shared memory"  # which is Triton's, on the GPU
         r"|\(shm\)|Bus error|</torch_\w+>.*No space left",
         "out_of_memory",
@@ -30,12 +36,6 @@ _CAUSES: tuple[tuple[str, FailureKind, str], ...] = (
         r"|DefaultCPUAllocator|Cannot allocate memory",
         "out_of_memory",
         "out of memory",
-    ),
-    (
-        r"Too many open files|received 0 items of ancdata",
-        "error",
-        "too many open files (raise `ulimit -n`, or call "
-        "`torch.multiprocessing.set_sharing_strategy('file_system')`)",
     ),
     (
         r"CUDA error|device-side assert|illegal memory access|NCCL error",

@@ -34,6 +34,7 @@ class Originals:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._kept: set[str] = set()
+        self._new: set[str] = set()
 
     def keep(self, path: str, in_place: bool) -> None:
         """If the copy cannot be made, this raises, and so the write does not happen."""
@@ -49,8 +50,9 @@ class Originals:
                 time.sleep(0.01)
         if not record.exists():
             stamp, kind = _stamp(path), "file"
-            if stamp is None:
-                kind = "new"
+            if stamp is None or os.path.dirname(path) in self._new:
+                kind, stamp = "new", None
+                self._new.add(path)
             elif os.path.isdir(path) and not os.path.islink(path):
                 kind = "folder"
             elif not (os.path.isfile(path) or os.path.islink(path)):

@@ -59,6 +59,15 @@ def is_observed(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
+def run_hooks(tensor: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """As autograd would, had the gradient passed through this tensor."""
+    for hook in list((tensor._backward_hooks or {}).values()):
+        gradient = gradient if (changed := hook(gradient)) is None else changed
+    if tensor.retains_grad:
+        tensor.grad = gradient.clone()
+    return gradient
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -57,6 +58,7 @@ class Observation:
     def run(self, command: Command) -> NoReturn:
         self._session.on_attach, status = self._on_attach, 0
         self._session.start()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             launch(command)
             for thread in threading.enumerate():

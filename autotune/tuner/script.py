@@ -26,6 +26,7 @@ _COMPILER_S, _COMPILER_OPERATION_S = 12.0, 0.05
 # The part of a step that each can be hoped to save.
 _SAVES = {"autocast": 0.3, "channels_last": 0.15, "cuda_graph": 0.5, "compile": 0.15}
 _SAVES_OF_OVERHEAD = 0.45
+_ARITHMETIC_S = 0.008  # a quicker step on a CPU has too little for a cast or a layout to pay
 _SHORT_WAIT = 6.0  # seconds of training. A longer wait first gets the result so far written
 
 
@@ -52,7 +53,6 @@ class ScriptSearch(Search):
         context.stage("Trying settings")
         best = self.best = eager.try_guess(trials, start, _EAGER * total_s)
         best = self.best = eager.tune_eager(trials, best, _EAGER * total_s)
-        best = eager.choose_filling_workers(trials, best, _EAGER * total_s)
         best = self.best = revert_idle(trials, best, start, _TRIALS * total_s)
         trials.space.held = {"cudnn_benchmark"}
         context.stage("Trying recordings of the step")
@@ -82,7 +82,8 @@ class ScriptSearch(Search):
     def _moves(self) -> list[tuple[str, object]]:
         space = self.trials.space
         moves = [(name, value) for name in _SAVES for value in space.values(name)[1:]]
-        useless = ("autocast", "channels_last") if self._is_small else ()
+        quick = space.baseline.device == "cpu" and space.facts.split.step_s < _ARITHMETIC_S
+        useless = ("autocast", "channels_last") if self._is_small or quick else ()
         return [
             (name, value)
             for name, value in moves
@@ -106,7 +107,7 @@ class ScriptSearch(Search):
                 self._job.publish(self._conclude(start, published := best))
                 context.notes.remove(untried)
             context.require(questions.Wait(best, after_s))
-            best = self.best = trials.challenge(best, candidate, until, timeout_s=1.0)
+            best = self.best = trials.challenge_dear(best, candidate, until, timeout_s=1.0)
             if trials.history[candidate].trial.cause in (Cause.UNRECORDABLE, Cause.NO_COMPILER):
                 break
         return best

@@ -24,6 +24,7 @@ from autotune.tuner.timer import Timer
 
 _FLOOR = 0.6  # of the best's speed. Other work rarely takes more than this from one measurement
 _STALE = 4  # measurements, after which the best is timed again because the machine drifts
+_DEAR_PAIRS = 2
 _CHECK_MEASUREMENTS = 6  # a check trains both sides a few times, each on a few batches
 log = logging.getLogger(__name__)
 
@@ -136,6 +137,23 @@ class Trials:
                 history.paired(candidate, best).append(gain)
             return self._compare(best, candidate, until, margin)
 
+    def challenge_dear(
+        self, best: Settings, candidate: Settings, until: float, timeout_s: float
+    ) -> Settings:
+        """The machine drifts during a compilation, so the pairs are timed after it."""
+        history = self.history
+        if candidate not in history:
+            with self._asking(candidate):
+                self.timer.first(candidate, 0.0, timeout_s)
+        for _ in range(_DEAR_PAIRS):
+            near = history.works(candidate) and self.score(candidate) > _FLOOR * self.score(best)
+            if near and self.affords(until, candidate, best):
+                self.time_pair(candidate, best, fresh=True)
+        if history.works(candidate) and not history.paired(candidate, best):
+            gain = math.log(self.score(candidate) / self.score(best, history.peak(best)))
+            history.paired(candidate, best).append(gain)
+        return self._compare(best, candidate, until, LEAST_GAIN)
+
     def sample(self, best: Settings, free: list[str], until: float) -> Settings:
         """Let the sampler choose the `free` settings of one candidate."""
         asked, values = self.study.sample(best, free)
@@ -145,11 +163,11 @@ class Trials:
             return best
         return self.challenge(best, candidate, until, asked=asked)
 
-    def time_pair(self, candidate: Settings, best: Settings) -> bool:
+    def time_pair(self, candidate: Settings, best: Settings, fresh: bool = False) -> bool:
         """In turns, so that one measurement of the best serves the candidates on either side."""
         history = self.history
         gains = history.paired(candidate, best)
-        recent = not gains and history.age(best) < _STALE
+        recent = not (gains or fresh) and history.age(best) < _STALE
         ours = history.peak(best) if recent else self.timer.again(best)
         theirs = self.timer.again(candidate)
         if theirs and ours:

@@ -1,6 +1,8 @@
 """A replay computes its gradients early. This hands them over as `backward` would have."""
 
+import weakref
 from collections.abc import Container, Sequence
+from functools import partial
 from operator import is_
 from typing import Any
 
@@ -42,7 +44,7 @@ class Pending:
     def is_loss(self, tensor: Tensor) -> bool:
         """As the replay gave it, and not yet differentiated."""
         ours = getattr(tensor.grad_fn, "pending", None) is self and self.gradients is not None
-        return ours and tensor.output_nr == self._recording.loss
+        return ours and tensor.output_nr == self._recording.loss and not self._observed()
 
     def undo(self) -> None:
         """After a replay that failed part of the way through."""
@@ -75,7 +77,14 @@ class Pending:
             self.gradients, self.static = [g.clone() for g in self.gradients], False
         trained = [self._inputs[index] for index in self._recording.trained]
         attached: Sequence[Tensor] = _Attached.apply((self, outputs), *trained)
+        others = (i for i in self._recording.differentiable if i != self._recording.loss)
+        self._others = {index: weakref.ref(attached[index]) for index in others}
         return attached
+
+    def _observed(self) -> dict[int, Tensor]:
+        """The results on which the script has put a hook, or whose gradient it keeps."""
+        alive = ((index, tensor()) for index, tensor in self._others.items())
+        return {i: t for i, t in alive if t is not None and private.is_observed(t)}
 
     def not_differentiable(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         return [t for i, t in enumerate(outputs) if i not in self._recording.differentiable]
@@ -83,7 +92,8 @@ class Pending:
     def backward(self, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         recording = self._recording
         given = {index: each for index, each in enumerate(incoming) if each is not None}
-        if self.gradients and given.keys() == {recording.loss} and not torch.is_grad_enabled():
+        plain = given.keys() == {recording.loss} and not self._observed()
+        if self.gradients and plain and not torch.is_grad_enabled():
             factor = given[recording.loss].reshape(())
             found = dict(zip(recording.owners, private.foreach_mul(self.gradients, factor)))
             return [found.get(index) for index in recording.trained]
@@ -101,6 +111,8 @@ class Pending:
             if self._random:
                 process.set_generator_states(self._random, self._device)
             outputs = recording.graph(*inputs)
+        for index, theirs in self._observed().items():
+            outputs[index].register_hook(partial(private.run_hooks, theirs))
         return torch.autograd.grad(
             [outputs[index] for index in given],
             [inputs[index] for index in recording.trained],

@@ -13,6 +13,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from autotune.runtime import tree
 
+_TENSOR_LIBRARIES = ("torchvision.", "monai.")  # whose tensors are plain ones with attributes
 _cyclic: set[type] = set()
 _GATHER_BYTES = 256 * 1024  # small enough to stay in the CPU's cache
 Form = tuple[Any, ...]  # a sample's pickle without its arrays' values, and the size of each array
@@ -28,8 +29,16 @@ def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...], device: str) ->
     return flat.view(shape) if device == "cpu" else flat.view(shape).to(device)
 
 
+def _subclassed(tensor: Tensor, kind: Any, attributes: dict[str, Any]) -> Any:
+    made = Tensor.as_subclass(tensor, kind)
+    vars(made).update(attributes)
+    return made
+
+
 class Packer(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, Tensor) and type(item).__module__.startswith(_TENSOR_LIBRARIES):
+            return _subclassed, (Tensor.as_subclass(item, Tensor), type(item), vars(item))
         if type(item) is not Tensor or item.layout != torch.strided or item.is_quantized:
             return NotImplemented
         # Only this tensor's values: torch would pickle all the storage that it is a view of.

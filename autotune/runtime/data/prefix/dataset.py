@@ -89,30 +89,27 @@ class Prefixed(Dataset[Any]):
 
     def __getitems__(self, rows: list[Any]) -> Any:
         whole, memo = self._whole, self.memo
-        if not _reads_rows_apart(self.dataset):
-            return self._read_together(rows)
-        samples = []
-        for place, row in enumerate(rows):
-            if whole is None or self._varies:
-                return samples + self._read_beginnings(rows[place:])
-            key = key_of(whole.digest, _plain(row))
-            if (sample := memo.get(whole, key)) is MISSING:
-                (sample,) = self._read_whole(whole, [row])
-            samples.append(sample)
-        return samples
-
-    def _read_together(self, rows: list[Any]) -> Any:
-        whole, memo = self._whole, self.memo
         if whole is None or self._varies:
-            memo.begin(_plain(rows[0]))
-            with intercepting(), using(memo):
-                return reads.read(self.dataset, rows)
+            return self._read_beginnings(rows)
         samples = [memo.get(whole, key_of(whole.digest, _plain(row))) for row in rows]
-        return self._read_whole(whole, rows) if any(s is MISSING for s in samples) else samples
+        missing = [row for row, sample in zip(rows, samples) if sample is MISSING]
+        if not missing:
+            return samples
+        if not self._misses and len(missing) > 1 and _reads_rows_apart(self.dataset):
+            # One row shows whether it is random, and the others then have their beginnings kept.
+            first = [sample is MISSING for sample in samples].index(True) + 1
+            return [*self.__getitems__(rows[:first]), *self.__getitems__(rows[first:])]
+        if len(missing) == len(rows) or not _reads_rows_apart(self.dataset):
+            return self._read_whole(whole, rows)
+        read = iter(self._read_whole(whole, missing))
+        return [next(read) if sample is MISSING else sample for sample in samples]
 
-    def _read_beginnings(self, rows: list[Any]) -> list[Any]:
-        samples = []
+    def _read_beginnings(self, rows: list[Any]) -> Any:
         with intercepting(), using(self.memo):
+            if not _reads_rows_apart(self.dataset):
+                self.memo.begin(_plain(rows[0]))
+                return reads.read(self.dataset, rows)
+            samples = []
             for row in rows:
                 self.memo.begin(_plain(row))
                 samples.append(self.dataset[row])
@@ -139,9 +136,7 @@ class Prefixed(Dataset[Any]):
             memo.keep_off_disk(whole, seen.unknown)
         # A sample may depend on a file that an earlier one opened, so any change voids them all.
         new = {path: stamp for path, stamp in seen.files.items() if path not in self._noted}
-        if not new or memo.records(whole).put(
-            NOTE, [json.dumps([whole.digest.hex(), new]).encode()]
-        ):
+        if not new or memo.write(whole, NOTE, [json.dumps([whole.digest.hex(), new]).encode()]):
             self._noted.update(new)
             for row, sample in zip(rows, samples):
                 memo.put(whole, key_of(whole.digest, _plain(row)), sample, {})

@@ -117,10 +117,14 @@ class Memo:
                 values.load(bytearray().join(parts), wary=True)
             except values.Unstorable as problem:
                 self.keep_off_disk(site, str(problem))
-        if not (records := self.records(site)).put(key, parts):
+        self.write(site, key, parts)
+        return None
+
+    def write(self, site: Site, key: bytes, parts: list[Any]) -> bool:
+        if not (fits := (records := self.records(site)).put(key, parts)):
             room = "memory" if records is self.memory.records else "room for the disk cache"
             self.say(f"There is no more {room}. What did not fit is read anew in every epoch.")
-        return None
+        return fits
 
     def _is_first(self, site: Site) -> bool:
         """A call whose input is random would fill the cache with results that never come back."""

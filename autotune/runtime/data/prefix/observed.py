@@ -2,6 +2,7 @@
 
 import functools
 import os
+import stat
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -80,12 +81,13 @@ def _bytes_read() -> int:
 def open_files() -> set[str]:
     """That are open for reading, or mapped, as a database is. Only Linux says."""
     found = set()
-    with suppress(OSError):
-        for folder in ("/proc/self/fd", "/proc/self/map_files"):
-            for name in os.listdir(folder):
-                with suppress(OSError):
-                    found.add(os.readlink(f"{folder}/{name}"))
-    return {path for path in found if os.path.isfile(path) and ".so." not in path}
+    for folder in ("/proc/self/fd", "/proc/self/map_files"):
+        for name in os.listdir(folder) if os.path.isdir(folder) else ():
+            with suppress(OSError):
+                path = os.readlink(f"{folder}/{name}")
+                if stat.S_ISREG(_stat(path).st_mode) and ".so." not in path:
+                    found.add(path)
+    return found
 
 
 def are_unchanged(files: Stamps) -> bool:

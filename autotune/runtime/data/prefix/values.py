@@ -39,20 +39,11 @@ class Unstorable(Exception):
     pass
 
 
-def _subclassed(tensor: torch.Tensor, kind: Any, attributes: dict[str, Any]) -> Any:
-    made = torch.Tensor.as_subclass(tensor, kind)
-    vars(made).update(attributes)
-    return made
-
-
 class _Packer(stores.Packer):
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             if item.requires_grad or not item.is_cpu:
                 raise Unstorable("it has a tensor that needs a gradient, or is on a GPU")
-            if type(item) is not torch.Tensor:  # such as MONAI's and torchvision's
-                plain = torch.Tensor.as_subclass(item, torch.Tensor)
-                return _subclassed, (plain, type(item), vars(item))
         return super().reducer_override(item)
 
 

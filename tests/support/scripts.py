@@ -1,0 +1,49 @@
+"""Runs a script's text in this process: as written, or outlined and with the seams attached."""
+
+import ast
+import textwrap
+from contextlib import contextmanager
+
+import torch
+
+from autotune.attach.outline import Outliner
+from autotune.attach.regions import Region
+from autotune.attach.seams import Seams
+from autotune.probes.script import vetting
+
+START = """
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+torch.manual_seed(0)
+X, Y = torch.randn(96, 6), torch.randn(96, 1)
+net = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 1))
+opt = torch.optim.Adam(net.parameters(), 0.01)
+loader = DataLoader(TensorDataset(X, Y), 8, shuffle=True)
+log = []
+"""
+
+
+def run(text, outlined=False, **given):
+    tree = ast.parse(START + textwrap.dedent(text))
+    scope = {"__name__": "script", **given}
+    exec(compile(Outliner().visit(tree) if outlined else tree, "script.py", "exec"), scope)
+    return scope
+
+
+@contextmanager
+def attached(**changes):
+    Region.every.clear()
+    seams = Seams(vetting.vet)
+    seams.apply(changes)
+    try:
+        yield seams
+    finally:
+        seams.close()
+
+
+def assert_alike(ours, theirs):
+    for one, other in zip(ours["net"].parameters(), theirs["net"].parameters(), strict=True):
+        torch.testing.assert_close(one, other, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(ours["log"], theirs["log"], rtol=1e-3, atol=1e-4)
