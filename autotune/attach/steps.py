@@ -133,6 +133,8 @@ class Steps:
                 clock.on_backward(loss)
             pending, self._pending, self._inside = self._pending, None, True
             try:
+                if pending:
+                    pending.take_hooks()
                 simple = pending and not (arguments or named) and pending.is_loss(loss)
                 if pending and simple and not private.is_observed(loss):
                     pending.hand_over()

@@ -59,9 +59,16 @@ def is_observed(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
-def run_hooks(tensor: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+def take_hooks(tensor: torch.Tensor) -> list[Any]:
+    table = tensor._backward_hooks if tensor._backward_hooks is not None else {}
+    hooks = list(table.values())
+    table.clear()
+    return hooks
+
+
+def run_hooks(tensor: torch.Tensor, hooks: list[Any], gradient: torch.Tensor) -> torch.Tensor:
     """As autograd would, had the gradient passed through this tensor."""
-    for hook in list((tensor._backward_hooks or {}).values()):
+    for hook in hooks:
         gradient = gradient if (changed := hook(gradient)) is None else changed
     if tensor.retains_grad:
         tensor.grad = gradient.clone()

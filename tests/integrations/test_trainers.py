@@ -423,7 +423,7 @@ def test_a_model_with_its_own_loss_needs_neither_step_nor_loss(kind):
     if kind == "lightning":
         model, loader = Module(), autotune.make_loader(images(), settings)
     else:
-        model = bert().eval()
+        model = bert()
         loader = autotune.make_loader(sentences(), settings, collate_fn=collator())
     optimizer = torch.optim.Adam(model.parameters(), lr=settings.lr)
     train_step = autotune.make_step(model, optimizer, settings)

@@ -174,6 +174,7 @@ def test_on_a_gpu_every_setting_is_tried():
     for name in Settings.model_fields.keys() - {
         "accumulate",
         "keep_freed_memory",
+        "keep_on_host",
         "reset_affinity",
     }:
         if name not in ("prefetch_factor", "worker_threads", "pin_memory"):

@@ -37,6 +37,7 @@ class Pending:
         self.gradients: list[Tensor] | None = None
         self.static = False  # the next replay overwrites them
         if attaches:
+            self._hooks: dict[int, Any] = {}
             self._before = {index: inputs[index].detach().clone() for index in recording.written}
             device = self._device = inputs[recording.trained[0]].device
             self._random = process.generator_states(device) if recording.draws else None
@@ -44,7 +45,7 @@ class Pending:
     def is_loss(self, tensor: Tensor) -> bool:
         """As the replay gave it, and not yet differentiated."""
         ours = getattr(tensor.grad_fn, "pending", None) is self and self.gradients is not None
-        return ours and tensor.output_nr == self._recording.loss and not self._observed()
+        return ours and tensor.output_nr == self._recording.loss and not self._hooks
 
     def undo(self) -> None:
         """After a replay that failed part of the way through."""
@@ -81,10 +82,12 @@ class Pending:
         self._others = {index: weakref.ref(attached[index]) for index in others}
         return attached
 
-    def _observed(self) -> dict[int, Tensor]:
-        """The results on which the script has put a hook, or whose gradient it keeps."""
-        alive = ((index, tensor()) for index, tensor in self._others.items())
-        return {i: t for i, t in alive if t is not None and private.is_observed(t)}
+    def take_hooks(self) -> None:
+        """Before a backward pass. Autograd would call a hook on another result with None."""
+        for index, reference in self._others.items():
+            if (tensor := reference()) is not None and private.is_observed(tensor):
+                hooks = private.take_hooks(tensor)
+                self._hooks[index] = partial(private.run_hooks, tensor, hooks)
 
     def not_differentiable(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         return [t for i, t in enumerate(outputs) if i not in self._recording.differentiable]
@@ -92,7 +95,7 @@ class Pending:
     def backward(self, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         recording = self._recording
         given = {index: each for index, each in enumerate(incoming) if each is not None}
-        plain = given.keys() == {recording.loss} and not self._observed()
+        plain = given.keys() == {recording.loss} and not self._hooks
         if self.gradients and plain and not torch.is_grad_enabled():
             factor = given[recording.loss].reshape(())
             found = dict(zip(recording.owners, private.foreach_mul(self.gradients, factor)))
@@ -111,8 +114,9 @@ class Pending:
             if self._random:
                 process.set_generator_states(self._random, self._device)
             outputs = recording.graph(*inputs)
-        for index, theirs in self._observed().items():
-            outputs[index].register_hook(partial(private.run_hooks, theirs))
+        while self._hooks:
+            index, hook = self._hooks.popitem()
+            outputs[index].register_hook(hook)
         return torch.autograd.grad(
             [outputs[index] for index in given],
             [inputs[index] for index in recording.trained],

@@ -41,9 +41,8 @@ class Unstorable(Exception):
 
 class _Packer(stores.Packer):
     def reducer_override(self, item: Any) -> Any:
-        if isinstance(item, torch.Tensor):
-            if item.requires_grad or not item.is_cpu:
-                raise Unstorable("it has a tensor that needs a gradient, or is on a GPU")
+        if isinstance(item, torch.Tensor) and (item.requires_grad or not item.is_cpu):
+            raise Unstorable("it has a tensor that needs a gradient, or is on a GPU")
         return super().reducer_override(item)
 
 
