@@ -16,6 +16,7 @@ FailureKind = Literal["out_of_memory", "timeout", "crash", "error", "rejected"]
 Bottleneck = Literal["data", "transfer", "overhead", "compute", "evaluation", "rest"]
 _PREFIX_PAYS = 0.8  # of a sample's time, which is the most that may be left
 BUSY = 0.3  # of the cores or the GPU: other work that takes more spoils a timing
+SLOW_STEP_S = 0.5  # one such step is a steady measurement, and a minute holds few of them
 CACHE_ROOM = 0.6  # of the free memory. The job needs the rest
 
 
@@ -100,6 +101,8 @@ class Setup:
     cannot_spawn: str = ""  # why the user's script could start no workers
     world_size: int = 1
     own_loader: bool = False  # it runs as it is, and each of its batches counts as one sample
+    data_module: bool = False  # the dataset is a LightningDataModule's
+    accelerate: bool = False  # the user's code imports it, and it prepares only a real DataLoader
 
 
 @dataclass(frozen=True)
@@ -213,6 +216,10 @@ class Facts:
     @property
     def is_busy(self) -> bool:
         return self.other_load > BUSY
+
+    @property
+    def has_slow_steps(self) -> bool:
+        return self.split.total_s > SLOW_STEP_S and not self.supports.is_script
 
     @property
     def cores(self) -> int:

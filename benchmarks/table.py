@@ -46,9 +46,12 @@ EPOCHS = {
     "volume_segmentation": 5,
     "recommender": 10,
     "sequence_gru": 5,
+    "photo_crops": 5,
+    "scan_patches": 20,
 }
 JOBS = list(EPOCHS)[:7]
-RANDOM_DATA = ("resnet_jpeg", "simulated_frames", "volume_segmentation")
+EMULATED = ("photo_crops", "scan_patches")  # their step sleeps in place of an accelerator
+RANDOM_DATA = ("resnet_jpeg", "simulated_frames", "volume_segmentation", *EMULATED)
 WRITTEN, ADVICE, HAND = "As written", "Usual advice", "Hand-tuned"
 SAME, FREE, LIMIT = "autotune, same batch", "autotune, free batch", "Limit"
 PEERS = ("loadtune", "pytorch-autotune", "reduce-overhead")
@@ -66,6 +69,8 @@ CORES = len(os.sched_getaffinity(0))
 def expert_sets(name: str, gpu: bool) -> list[str]:
     """What an expert would try, at the job's own batch size."""
     workers = f"workers={max(CORES - 1, 1)}"
+    if name in EMULATED:
+        return [f"workers={count} threads=1" for count in (0, CORES, 2 * CORES)]
     if gpu:
         data = f"{workers} pin=1" if name in RANDOM_DATA else "resident=1"
         base = f"{data} fused=1 graph=1"
@@ -110,7 +115,7 @@ def summarise(found: Figures) -> Figures:
     ]
     goal = 0.95 * same["measured"]["samples_per_s"]
     # Under a cache, the workers only fill it, and are chosen after the winner's trial.
-    idle = WORKERS if same["settings"]["cache"] != "none" else ()
+    idle = WORKERS if same["settings"]["cache"] in ("memory", "device") else ()
 
     def is_winner(settings: Figures) -> bool:
         return all(settings[name] == same["settings"][name] for name in settings.keys() - idle)
@@ -240,7 +245,7 @@ def report(jobs: dict[str, Figures], columns: list[str]) -> str:
         cells = [speedups(figures, column) for column in columns]
         rows.append(
             [
-                f"`{name}`",
+                f"`{name}`" + (" (emulated accelerator)" if name in EMULATED else ""),
                 f"{median(figures['rates'][WRITTEN]):,.0f}",
                 *(spread(cell) if cell else "-" for cell in cells),
                 f"{median(speedups(figures, SAME, HAND)):.2f}x",
@@ -250,9 +255,10 @@ def report(jobs: dict[str, Figures], columns: list[str]) -> str:
             ]
         )
     lines = [contest.markdown(header, rows)]
+    seven = [figures for name, figures in jobs.items() if name in JOBS]
     leads = {
-        "hand-tuned": [median(speedups(figures, SAME, HAND)) for figures in jobs.values()],
-        "the best peer": list(filter(None, map(over_best_peer, jobs.values()))),
+        "hand-tuned": [median(speedups(figures, SAME, HAND)) for figures in seven],
+        "the best peer": list(filter(None, map(over_best_peer, seven))),
     }
     for rival, lead in leads.items():
         if lead:

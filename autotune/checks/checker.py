@@ -54,7 +54,7 @@ def _numerics(run: Run, facts: Facts, settings: Settings) -> Failure | None:
     if not needs_numerics(facts.baseline, settings):
         return None
     alike = settings.taking(facts.baseline, _SHAPE + DERIVED)
-    return _failure(run(questions.Compare(alike, facts.baseline)))
+    return _failure(run(questions.Compare(alike, facts.baseline, facts.has_slow_steps)))
 
 
 _CHECKS = {

@@ -249,8 +249,14 @@ def init(
     from autotune.cli.init import write
 
     with _exiting():
-        write(path, output)
-        print(printable(f"Wrote {output}. Check it, then run: autotune search {output}"))
+        if write(path, output):
+            advice = f"Check it, then run: autotune search {output}"
+        else:
+            advice = (
+                "The script has no functions that build its model and its dataset, so fill those "
+                f"in. Or tune it as it is, with no config: autotune run {path}"
+            )
+        print(printable(f"Wrote {output}. {advice}"))
 
 
 @app.command()

@@ -6,10 +6,14 @@ import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autotune import documents
+from autotune.capabilities import LOOPS
+from autotune.cli.constants import UNKNOWN
+from autotune.cli.habits import Habits, reference
 from autotune.errors import ConfigError
 
 Definition = ast.FunctionDef | ast.ClassDef
@@ -17,6 +21,7 @@ Definition = ast.FunctionDef | ast.ClassDef
 # Words in a name, a base class or a return type.
 _MODEL = r"model|net(work)?\b|(?<!data)module\b"
 _DATASET = r"dataset|datamodule|data\b"
+_NO_FACTORY = r"loader|loss|config|args|^download|^save"
 _HELD_OUT = r"(\b|_)(val|valid|validation|eval|test)(\b|_|data|set)"
 _TRAINS = r".*\.backward|.*trainer\.(fit|train)|.*trainer\(.*\)\.(fit|train)"
 
@@ -27,11 +32,16 @@ def draft(script: Path, target: Path) -> str:
     found = {node.name: node for node in tree.body if isinstance(node, Definition)}
     file = Path(os.path.relpath(script.resolve(), target.absolute().parent.resolve())).as_posix()
     usable = [node for node in found.values() if not re.search(_HELD_OUT, node.name.lower())]
-    guesses = {
-        "model": _factory(usable, _MODEL),
-        "dataset": _factory(usable, _DATASET),
-        "step": _step(usable, found),
-    }
+    habits = Habits(tree)
+    parts = {"model": _MODEL, "dataset": _DATASET}
+    keys = {key: _factory(usable, words, habits, file) for key, words in parts.items()}
+    keys |= {"baseline": habits.baseline(), "epochs": habits.epochs()}
+    keys["loop"] = habits.loop != "autotune" and habits.loop
+    needs_step = not (LOOPS[habits.loop].trainer or any(map(_is_lightning, found.values())))
+    step = _step(usable, found) if needs_step else None
+    keys["step"] = step and f"{file}:{step.name}"
+    keys["loss"] = needs_step and not step and habits.loss()
+    keys["optimizer"] = not any(map(_is_lightning, found.values())) and habits.optimizer()
     environment = Environment(
         loader=PackageLoader("autotune.cli", "."),
         undefined=StrictUndefined,
@@ -42,16 +52,14 @@ def draft(script: Path, target: Path) -> str:
         file=_one_line(file),
         target=_one_line(target.name),
         signatures=[_one_line(_signature(node)) for node in found.values()],
-        lines={
-            key: documents.dumps({key: f"{file}:{node.name}"}).strip() if node else ""
-            for key, node in guesses.items()
-        },
+        lines={key: value and documents.dumps({key: value}).strip() for key, value in keys.items()},
+        needs_step=needs_step,
         trains_at=next((node.lineno for node in tree.body if _trains(node, found)), None),
     )
 
 
-def write(script: Path, target: Path) -> None:
-    """Save the draft, unless `target` exists."""
+def write(script: Path, target: Path) -> bool:
+    """Save the draft, unless `target` exists. Has the script a model and a dataset to name?"""
     text = draft(script, target)
     try:
         with target.open("x", encoding="utf-8") as file:
@@ -65,6 +73,8 @@ def write(script: Path, target: Path) -> None:
             f"{target}: cannot be written: {error.strerror}. "
             "Choose a folder that exists and is writable."
         ) from None
+    keys = documents.read(target)
+    return bool(keys["model"] and keys["dataset"])
 
 
 def _parse(script: Path) -> ast.Module:
@@ -119,21 +129,40 @@ def _signature(node: Definition) -> str:
     return f"def {call}" + (f" -> {makes}" if makes else "")
 
 
-def _factory(nodes: list[Definition], words: str) -> Definition | None:
-    """The likeliest to build such a thing with no arguments: a function, then the last class."""
+def _is_lightning(node: Definition) -> bool:
+    return "LightningModule" in _makes(node)
+
+
+def _given(node: Definition, habits: Habits) -> dict[str, Any]:
+    """The arguments with which the script calls it."""
+    arguments = _arguments(node)
+    positional = [argument.arg for argument in arguments.posonlyargs + arguments.args]
+    calls = habits.calls(re.escape(node.name))
+    given = habits.constants.arguments(calls[0], positional) if calls else {}
+    return {name: value for name, value in given.items() if value is not UNKNOWN}
+
+
+def _factory(nodes: list[Definition], words: str, habits: Habits, file: str) -> Any:
+    """The likeliest to build such a thing: a function, then the last class that is no part."""
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    owners = [node for node in classes if re.search(words, _makes(node).lower())]
+    parts = {called for owner in owners for called in _calls(owner) if called != owner.name}
 
     def score(node: Definition) -> float:
         name, makes = node.name.lower(), _makes(node).lower()
-        if _required(node) or re.search(r"loader|loss|config|args|^download|^save", name):
+        lacking = set(_required(node)) - _given(node, habits).keys()
+        if lacking or node.name in parts or re.search(_NO_FACTORY, name):
             return 0
         named, typed = bool(re.search(words, name)), bool(re.search(words, makes))
         if isinstance(node, ast.ClassDef):
-            return (1.5 if named else 1) if typed else 0
+            used = bool(habits.calls(re.escape(node.name))) or _is_lightning(node)
+            return (1.75 if used else 1.5 if named else 1) if typed else 0
         # `train_model()` has the word too, but gives nothing back.
         returns = any(isinstance(part, ast.Return) and part.value for part in ast.walk(node))
         return 2 * sum((named, typed)) if returns and not _trains_within(node, {}) else 0
 
-    return max(filter(score, reversed(nodes)), key=score, default=None)
+    best = max(filter(score, reversed(nodes)), key=score, default=None)
+    return best and reference(f"{file}:{best.name}", _given(best, habits))
 
 
 def _step(nodes: list[Definition], found: dict[str, Definition]) -> Definition | None:

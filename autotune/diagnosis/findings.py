@@ -34,6 +34,13 @@ def is_overhead(facts: Facts, split: Split) -> bool:
     return _MOSTLY * split.step_s < (fixed_s or 0) < max(limit_s, _FIXED_S)
 
 
+def loader_is_negligible(facts: Facts) -> bool:
+    """Even beside a tuned step. One that is mostly overhead can become many times quicker."""
+    split, hidden = facts.split, max(1, facts.baseline.num_workers)
+    waiting_s = split.loader_s * hidden + split.copy_s
+    return waiting_s < _NEGLIGIBLE / 2 * split.step_s and not is_overhead(facts, split)
+
+
 def workers_could_pay(data: DataFacts, split: Split) -> bool:
     """Not where a cache would replace them at no cost, nor where the loader takes no time."""
     return (

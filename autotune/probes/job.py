@@ -5,6 +5,7 @@ import re
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -36,6 +37,16 @@ def _sources(workload: Workload) -> str:
     return _digest(
         code, [hashlib.sha256(p.read_bytes()).digest() for p in sorted(users) if p.is_file()]
     )
+
+
+def _imports(package: str) -> bool:
+    """Whether a module of the user's holds the package, or a class from it."""
+    spaces = [vars(m) for m in list(sys.modules.values()) if hasattr(m, "__dict__")]
+    users = [space for space in spaces if source.is_users(str(space.get("__file__") or sys.prefix))]
+    values = [value for space in users for value in space.values()]
+    names = [v.__name__ for v in values if isinstance(v, ModuleType)]
+    names += [v.__module__ for v in values if isinstance(v, type)]
+    return any(name.partition(".")[0] == package for name in names)
 
 
 def _identity(workload: Workload, model: nn.Module, optimizer: Any) -> dict[str, Any]:
@@ -118,6 +129,8 @@ def describe(workload: Workload, probe: Describe) -> Setup:
         drops_last=bool(options.get("drop_last")),
         own_batches=workload.own_batches,
         own_loader=isinstance(workload.dataset, Batches),
+        data_module=workload.loading.module is not None,
+        accelerate=config.loop == "own" and _imports("accelerate"),
         own_optimizer=own_optimizer,
         own_update=bool(config.update) or not getattr(model, "automatic_optimization", True),
         cpu_precisions=private.cpu_precisions(),

@@ -189,13 +189,17 @@ def _draw_alike(one: Settings, other: Settings) -> bool:
 
 
 def _difference(workload: Workload, settings: Settings, other: Settings, batches: list[Any]) -> str:
-    key, scaled = ("reference", other, len(batches)), settings.autocast == "fp16"
-    if key not in workload.kept:
-        workload.kept[key] = _record(workload, other, batches)
-    reference = workload.kept[key]
+    def recorded(side: Settings) -> Steps:
+        key = ("reference", side, len(batches))
+        if key not in workload.kept:
+            workload.kept[key] = _record(workload, side, batches)
+        steps: Steps = workload.kept[key]
+        return steps
+
+    reference, scaled = recorded(other), settings.autocast == "fp16"
     if not any(step["loss"].isfinite().all() for step in reference):
         return "the baseline's own loss is not a number, so there is nothing to compare"
-    errors = _errors(_record(workload, settings, batches), reference, scaled)
+    errors = _errors(recorded(settings), reference, scaled)
     precision = _precision(settings, other)
     if not _problem(errors, precision, {}) or math.inf in errors.values():
         return _problem(errors, precision, {})
@@ -217,7 +221,7 @@ def _difference(workload: Workload, settings: Settings, other: Settings, batches
 def compare(workload: Workload, probe: Compare) -> Verdict:
     settings, baseline = probe.settings.replace(accumulate=1), probe.baseline.replace(accumulate=1)
     a, b, c = workload.batches(baseline, 3)
-    batches = [a, b, *_last_batch(workload, baseline), c]
+    batches = [a, *_last_batch(workload, baseline), b, c][: 2 if probe.brief else None]
     if settings.cuda_graph or settings.compile != "none" or settings.autocast == "fp16":
         batches += [a, a, a, b]  # one shape must recur before it is replayed
     eager = settings.taking(baseline, _RECORDERS)

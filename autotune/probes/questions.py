@@ -4,7 +4,7 @@ A probe is plain data in the parent, which imports no torch, and `answers.py` ha
 that answers it in the child.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from autotune.records import (
@@ -26,6 +26,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Probe(Generic[T]):
     settings: Settings
+    apart: bool = field(default=False, kw_only=True)  # in a process that runs no other trials
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Time(Probe[Timing]):
     floor: float = 0.0  # samples per second, below which the trial is cut short
     rows: int | None = None  # time a cache of only so many rows
     loader_alone: bool = False
+    brief: bool = False  # the steps are so slow that one is a measurement
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class SplitTime(Probe[Split]):
     window_s: float
     samples_per_s: float
     rows: int | None = None
+    brief: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class Compare(Probe[Verdict]):
     """At the same batch size, do the settings compute what the baseline does?"""
 
     baseline: Settings
+    brief: bool = False
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from autotune.settings import Settings
 from autotune.workload.run import Next, Observer
 
 Clock = Callable[[int], tuple[float, float]]  # given the samples: the time, and samples to count
+_COLD_SLOWDOWN = 3  # the most that a first step takes over later ones, with nothing to compile
 
 
 class Stopwatch(Observer):
@@ -138,3 +139,44 @@ class Stopwatch(Observer):
     def setup_s(self) -> float:
         """What the warm-up took beyond the steady pace."""
         return max(0.0, self._began[0] - self._created - self._began[1] / self.samples_per_s)
+
+
+class BriefStopwatch(Observer):
+    """Times one update, for steps of a second or so that no worker feeds."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        warm_steps: int,
+        steps: int,
+        floor: float,
+        on_begin: Callable[[], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        self._clock, self._warm_steps, self._steps = clock, warm_steps, warm_steps + steps
+        self._floor, self._on_end = floor, on_end
+        on_begin()
+        self._marks, self.cut_short = [clock(0)], False
+
+    def on_step(self, samples: int, output: Any) -> Next:
+        self._marks.append(self._clock(samples))
+        done = len(self._marks) - 1
+        if done == self._warm_steps and _COLD_SLOWDOWN * self._rate(0) < self._floor:
+            self.cut_short, self._warm_steps = True, 0
+        elif done < self._steps:
+            return Next.STEP
+        self._on_end()
+        return Next.STOP
+
+    def _rate(self, since: int) -> float:
+        (began, before), (now, count) = self._marks[since], self._marks[-1]
+        return (count - before) / (now - began)
+
+    @property
+    def samples_per_s(self) -> float:
+        return self._rate(self._warm_steps)
+
+    @property
+    def setup_s(self) -> float:
+        now, count = self._marks[-1]
+        return max(0.0, now - self._marks[0][0] - count / self.samples_per_s)

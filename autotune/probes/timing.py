@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 from autotune.errors import Rejected
 from autotune.machine.usage import Meter
 from autotune.probes.questions import SplitTime, Time
-from autotune.probes.stopwatch import Stopwatch
+from autotune.probes.stopwatch import BriefStopwatch, Stopwatch
 from autotune.records import Split, Timing, Usage
 from autotune.runtime import distributed, process, tree
 from autotune.runtime.capture import dynamo
@@ -25,6 +25,7 @@ from autotune.workload.run import Observer, Repeated, Run
 from autotune.workload.workload import Workload, seed
 
 _WARM_RUNS = 4
+_YOUNG_UPDATES = 100  # a moment with no gradient takes several hundred to become denormal
 _PART_WINDOW = 0.7  # a part alone is steadier than the whole
 _SMALL_MODEL_BYTES = 64 * 2**20
 _PLAIN_ORDER = {"sampler": None, "batch_sampler": None}
@@ -42,7 +43,11 @@ def _lagging(laps: Laps, world: int, samples: int) -> tuple[float, float] | None
 
 
 def _time(
-    run: Run, loop: Callable[[Run, Observer], None], window_s: float, floor: float = 0.0
+    run: Run,
+    loop: Callable[[Run, Observer], None],
+    window_s: float,
+    floor: float = 0.0,
+    brief: bool = False,
 ) -> Timing:
     settings, world = run.settings, distributed.world_size()
     device = process.device_of(settings)
@@ -53,6 +58,9 @@ def _time(
         now, count = distributed.mean(laps.now(), samples)
         return now, count * world
 
+    def start_meter() -> None:
+        meters.append(Meter(process.gpu_uuid(device)))
+
     def read_meter() -> None:
         reserved = run.workload.gpu_peak_bytes(settings)
         usages.append(replace(meters[-1].read(), gpu_reserved_bytes=reserved))
@@ -62,20 +70,27 @@ def _time(
     fixed, laps = isinstance(run.data, Repeated), Laps(device)
     workers = 0 if fixed else settings.active_workers
     worker_steps = 2 * workers if settings.persistent_workers else 0
-    stopwatch = Stopwatch(
-        settings if workers else settings.replace(num_workers=0, persistent_workers=False),
-        clock,
-        window_s,
-        None if fixed else run.workload.epoch_samples,
-        # An optimizer sets itself up in its first update, and a worker in its first batches.
-        warm_steps=max(warm_steps, settings.accumulate, worker_steps),
-        cold=run.step is None,
-        floor=floor,
-        recordings=lambda: run.recordings,
-        on_begin=lambda: meters.append(Meter(process.gpu_uuid(device))),
-        on_end=read_meter,
-        lagging=partial(_lagging, laps, world) if laps.can_lag else None,
-    )
+    stopwatch: Stopwatch | BriefStopwatch
+    if brief and not (workers or records or run.workload.stream):
+        cold_steps = settings.accumulate if run.step is None else 0
+        stopwatch = BriefStopwatch(
+            clock, cold_steps, settings.accumulate, floor, start_meter, read_meter
+        )
+    else:
+        stopwatch = Stopwatch(
+            settings if workers else settings.replace(num_workers=0, persistent_workers=False),
+            clock,
+            window_s,
+            None if fixed else run.workload.epoch_samples,
+            # An optimizer sets itself up in its first update, and a worker in its first batches.
+            warm_steps=max(warm_steps, settings.accumulate, worker_steps),
+            cold=run.step is None,
+            floor=floor,
+            recordings=lambda: run.recordings,
+            on_begin=start_meter,
+            on_end=read_meter,
+            lagging=partial(_lagging, laps, world) if laps.can_lag else None,
+        )
     loop(run, stopwatch)
     return Timing(
         stopwatch.samples_per_s, stopwatch.setup_s, cut_short=stopwatch.cut_short, usage=usages[0]
@@ -83,11 +98,15 @@ def _time(
 
 
 def _warm_run(workload: Workload, settings: Settings, data: Any) -> Run:
-    """A small model on a CPU stays ready for the next trial with the same step."""
+    """A small model on a CPU stays ready for the next trial with the same step, while it is young.
+
+    Many steps on the same few batches leave denormal numbers in the optimizer's state, which slow
+    it down as no fresh script is. A compiled step stays, since it is dear to set up again.
+    """
     loader_side = dict.fromkeys(LOADING)
     key = ("run", *(settings.model_dump() | loader_side).values())
     run: Run | None = workload.kept.pop(key, None)
-    if run is None:
+    if run is None or (run.updates_made > _YOUNG_UPDATES and settings.compile == "none"):
         seed(0)
         dynamo.as_in_a_fresh_script(workload.collates)
         run = Run(workload, settings, workload.new_model(), data)
@@ -142,7 +161,7 @@ def measure(workload: Workload, probe: Time) -> Timing:
     run = _warm_run(workload, settings, data)
     if part := isinstance(data, Part):
         run.loader_changes = _PLAIN_ORDER
-    timing = _time(run, loops.loop_of(workload).train, probe.window_s, probe.floor)
+    timing = _time(run, loops.loop_of(workload).train, probe.window_s, probe.floor, probe.brief)
     return replace(timing, fill_s=fill_s, extrapolated=part)
 
 
@@ -175,6 +194,10 @@ def split(workload: Workload, probe: SplitTime) -> Split:
     loader_s = (
         batch_samples / _loader_alone(workload, settings, probe.window_s, probe.rows).samples_per_s
     )
+    total_s, copy_s = batch_samples / probe.samples_per_s, _copy_s(workload, settings)
+    if probe.brief and loader_s + copy_s < total_s / 2:  # the step is the rest
+        waiting_s = 0.0 if settings.active_workers else loader_s + copy_s
+        return Split(loader_s, copy_s, total_s - waiting_s, total_s, size)
     step_s, fixed_s = _step_s(workload, settings, probe.window_s), None
     if settings.compile == "none" and not workload.own_batches:
         other = max(2, size // 4) if size > 2 else 3 - size
@@ -182,5 +205,4 @@ def split(workload: Workload, probe: SplitTime) -> Split:
             other_s = _step_s(workload, settings.replace(batch_size=other), probe.window_s)
             growth = (step_s - other_s) / (size - other)
             fixed_s = min(step_s, max(0.0, step_s - growth * size))
-    total_s = batch_samples / probe.samples_per_s
-    return Split(loader_s, _copy_s(workload, settings), step_s, total_s, size, fixed_s)
+    return Split(loader_s, copy_s, step_s, total_s, size, fixed_s)

@@ -1,9 +1,11 @@
 """One self-contained page about a search."""
 
+import re
 from html import escape
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from autotune.records import Usage
 from autotune.report import plots, text
@@ -24,15 +26,21 @@ def page(outcome: Outcome, tuned_path: str) -> str:
     # Speed counts every process, and power only one process's GPU.
     processes = outcome.facts.setup.world_size
     before, after = outcome.facts.timing.usage, outcome.usage or Usage()
+    use_before = _use(before, outcome.facts.timing.samples_per_s / processes)
+    use_after = _use(after, outcome.tuned.measured.samples_per_s / processes)
     return environment.get_template("page.jinja").render(
         outcome=outcome,
         tuned_path=tuned_path,
         text=text,
         plots=plots,
         describe=describe,
+        coded=_coded,
         cores=plots.cores(before, after),
-        use_before=_use(before, outcome.facts.timing.samples_per_s / processes),
-        use_after=_use(after, outcome.tuned.measured.samples_per_s / processes),
+        use={
+            name: (was, use_after[name])
+            for name, was in use_before.items()
+            if was or use_after[name]
+        },
     )
 
 
@@ -44,13 +52,19 @@ def notebook(outcome: Outcome, tuned_path: str) -> str:
     )
 
 
+def _coded(sentence: str) -> Markup:
+    """What stands between backticks is code."""
+    safe = escape(text.printable(sentence))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", safe))
+
+
 def _printable(value: Any) -> Any:
     return text.printable(value) if type(value) is str else value
 
 
 def _use(usage: Usage, samples_per_s: float) -> dict[str, str]:
     def show(value: float | None, unit: str, size: float = 1) -> str:
-        return "unavailable" if value is None else f"{text.number(value / size)} {unit}"
+        return "" if value is None else f"{text.number(value / size)} {unit}"
 
     def memory(size: int | None) -> str:
         unit = ("GiB", 2**30) if (size or 0) >= 2**30 else ("MiB", 2**20)

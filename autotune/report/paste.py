@@ -4,9 +4,11 @@ import ast
 import inspect
 import json
 import keyword
+import textwrap
 from typing import Any
 
 from autotune.config import Reference
+from autotune.report.shadowing import unshadowed
 from autotune.tuner.outcome import Outcome
 
 _WIDTH = 88
@@ -21,15 +23,16 @@ def paste_lines(outcome: Outcome, tuned_path: str) -> str:
             f"# An update now has {scale:.3g} times the samples: divide any count of updates by",
             "# settings.batch_scale, or load with same_batch=True to keep your batch size.",
         )
-        if updates := outcome.config.max_updates:
-            script.add(f"max_updates = round({updates} / settings.batch_scale)")
+    if updates := outcome.config.max_updates:
+        script.add(f"max_updates = round({updates} / settings.batch_scale)")
     script.build("model", outcome.config.model)
     if not outcome.config.supports.trainer:
         script.add("model.train()")
-    script.make_dataset()
+    if not (outcome.config.loop == "lightning" and script.setup.data_module):
+        script.make_dataset()
     _LOOPS[outcome.config.loop](script)
     imports = sorted(script.imports, key=lambda line: (line.startswith("from"), line))
-    return "\n".join([*imports, "", *script.lines])
+    return "\n".join([*imports, "", unshadowed("\n".join(script.lines))])
 
 
 class _Script:
@@ -96,15 +99,14 @@ class _Script:
         ]
 
     def make_dataset(self) -> None:
+        if self.setup.own_loader:
+            return self.build("loader", self.config.dataset)
         if not self.from_loader:
             return self.build("dataset", self.config.dataset)
         self.add(f"source = {self.call(self.config.dataset) or 'loader  # as you load data today'}")
-        if self.setup.own_optimizer:
+        if self.setup.data_module:
             self.add(
-                'if hasattr(source, "train_dataloader"):  # a LightningDataModule',
-                "    source.prepare_data()",
-                '    source.setup("fit")',
-                "    source = source.train_dataloader()",
+                "source.prepare_data()", 'source.setup("fit")', "source = source.train_dataloader()"
             )
         self.add("dataset = source.dataset")
 
@@ -142,10 +144,22 @@ class _Script:
         return [*self.order(), *drop_last, *self.loader_function("collate_fn")]
 
     def make_loader(self) -> None:
+        if self.setup.own_loader:  # it runs as it is
+            return
         options = self.loader_options() + self.loader_function("worker_init_fn")
         if self.fixed_size() and not self.config.loader.batch_sampler:
             options.append(f"batch_size={self.fixed_size()}")
         self.assign("loader", "autotune.make_loader", "dataset", "settings", *options)
+
+    def make_dataloader(self) -> None:
+        """A real one, for a framework that insists on it."""
+        if self.setup.own_loader:
+            return
+        self.imports.add("from torch.utils.data import DataLoader")
+        tuned = ", ".join(["settings", *self.loader_function("worker_init_fn")])
+        unsized = self.fixed_size() and f' | {{"batch_size": {self.fixed_size()}}}'
+        options = [*self.loader_options(), f"**autotune.loader_kwargs({tuned}){unsized}"]
+        self.assign("loader", "DataLoader", "dataset", *options)
 
     def make_optimizer(self) -> None:
         reference = self.config.optimizer or Reference(factory="torch.optim:Adam")
@@ -162,8 +176,39 @@ class _Script:
             self.build("optimizer", reference, "model", "settings.lr")
 
     def epochs(self) -> None:
-        epochs = self.config.epochs
-        self.add(f"epochs = {epochs}" if epochs else "epochs = 1  # as many as you train for")
+        if not self.config.max_updates:
+            epochs = self.config.epochs
+            self.add(f"epochs = {epochs}" if epochs else "epochs = 1  # as many as you train for")
+
+    def begin_loop(self) -> None:
+        if self.config.max_updates:
+            self.add("updates = 0", "while updates < max_updates:")
+        else:
+            self.add("for epoch in range(epochs):")
+        self.add("    for batch in loader:")
+
+    def stop_in_time(self) -> None:
+        if self.config.max_updates:
+            self.add("        if updates >= max_updates:", "            break")
+
+    def length(self, epochs: str, updates: str) -> list[str]:
+        """As a trainer's argument, by its names for either unit."""
+        if self.config.max_updates:
+            return [f"{updates}=max_updates"]
+        return _given(**{epochs: self.config.epochs})
+
+
+def _scheduler_total(script: _Script) -> str:
+    config, each_epoch = script.config, "len(loader)"
+    if script.settings.accumulate > 1:
+        each_epoch = "math.ceil(len(loader) / settings.accumulate)"
+    if config.scheduler_interval == "update":
+        total = "max_updates" if config.max_updates else f"epochs * {each_epoch}"
+    else:
+        total = f"math.ceil(max_updates / {each_epoch})" if config.max_updates else "epochs"
+    if "math." in total:
+        script.imports.add("import math")
+    return total
 
 
 def _autotune_loop(script: _Script) -> None:
@@ -171,24 +216,20 @@ def _autotune_loop(script: _Script) -> None:
     script.make_loader()
     script.make_optimizer()
     script.epochs()
-    each_update = config.scheduler_interval == "update"
     if config.scheduler:
-        total = "epochs * len(loader)" if each_update else "epochs"
-        if each_update and config.max_updates:
-            total = f"round({config.max_updates} / settings.batch_scale)"
-        elif each_update and accumulates:
-            script.imports.add("import math")
-            total = "epochs * math.ceil(len(loader) / settings.accumulate)"
-        script.build("scheduler", config.scheduler, "optimizer", total)
+        script.build("scheduler", config.scheduler, "optimizer", _scheduler_total(script))
     options = script.options(config, "step", "loss")
     options += [f"clip_norm={config.clip_norm}"] if config.clip_norm else []
     script.assign("train_step", "autotune.make_step", "model", "optimizer", "settings", *options)
-    script.add("for epoch in range(epochs):", "    for batch in loader:")
+    script.begin_loop()
     script.add("        train_loss = train_step(batch)")
-    if each_update:
-        script.add("        if train_step.updated:", "            scheduler.step()")
-    if accumulates and each_update:
-        script.add("    if train_step.flush():", "        scheduler.step()")
+    after_update = ["scheduler.step()"] if config.scheduler_interval == "update" else []
+    after_update += ["updates += 1"] if config.max_updates else []
+    if after_update:
+        script.add("        if train_step.updated:", *(12 * " " + line for line in after_update))
+    script.stop_in_time()
+    if accumulates and after_update:
+        script.add("    if train_step.flush():", *(8 * " " + line for line in after_update))
     elif accumulates:
         script.add("    train_step.flush()")
     if config.scheduler_interval == "epoch":
@@ -198,40 +239,71 @@ def _autotune_loop(script: _Script) -> None:
 def _own_loop(script: _Script) -> None:
     update = script.config.update
     script.add("autotune.apply(settings)", "model.to(settings.device)")
-    script.make_loader()
+    if script.setup.accelerate:
+        script.make_dataloader()
+        script.add("# Pass the loader to accelerator.prepare, as you do today.")
+    else:
+        script.make_loader()
     if (scale := script.settings.lr_scale) != 1:
         script.add(f"# Multiply each of your learning rates by settings.lr_scale ({scale:.3g}).")
     if update:
         script.build("update", update, "model")
     script.epochs()
-    script.add("for epoch in range(epochs):", "    for batch in loader:")
+    script.begin_loop()
     script.add("        with autotune.autocast(settings):")
     if update:
         script.add("            update(batch)")
     else:
         script.add("            ...  # your forward pass and loss")
         script.add("        ...  # your backward pass and update")
+    if script.config.max_updates:
+        script.add("        updates += 1")
+    script.stop_in_time()
 
 
 def _lightning_loop(script: _Script) -> None:
     config = script.config
-    script.imports |= {"from lightning import Trainer", "from torch.utils.data import DataLoader"}
-    tuned = ", ".join(["settings", *script.loader_function("worker_init_fn")])
-    unsized = script.fixed_size() and f' | {{"batch_size": {script.fixed_size()}}}'
-    options = [*script.loader_options(), f"**autotune.loader_kwargs({tuned}){unsized}"]
-    script.assign("loader", "DataLoader", "dataset", *options)
-    own = _given(max_epochs=config.epochs, gradient_clip_val=config.clip_norm)
+    script.imports.add("from lightning import Trainer")
+    if script.setup.data_module:
+        _tune_data_module(script)
+        data = "datamodule=data"
+    else:
+        script.make_dataloader()
+        data = "loader, validation" if config.validation else "loader"
+        if config.validation:
+            made = script.call(config.validation) or "validation"
+            script.add(f"held_out = {made}")
+            options = ["settings.batch_size", *script.loader_function("collate_fn")]
+            script.add("validation = held_out", "if not isinstance(held_out, DataLoader):")
+            script.add(f"    validation = DataLoader({', '.join(['held_out', *options])})")
+        else:
+            script.add("# Pass your validation loader to `fit` too, if you do today.")
+    own = script.length("max_epochs", "max_steps") + _given(gradient_clip_val=config.clip_norm)
     script.assign("trainer", "Trainer", *own, "**autotune.lightning_kwargs(settings)")
-    script.add("trainer.fit(model, loader)")
+    script.add(f"trainer.fit(model, {data})")
+
+
+def _tune_data_module(script: _Script) -> None:
+    """It keeps its validation and its hooks, and only its training loader changes."""
+    script.add(f"data = {script.call(script.config.dataset) or 'datamodule  # yours'}")
+    script.add("def train_dataloader(own=data.train_dataloader):")
+    first = len(script.lines)
+    script.add("source = own()", "dataset = source.dataset")
+    script.make_dataloader()
+    script.add("return loader")
+    script.lines[first:] = [textwrap.indent(line, "    ") for line in script.lines[first:]]
+    script.add("data.train_dataloader = train_dataloader")
 
 
 def _transformers_loop(script: _Script) -> None:
     config = script.config
     script.imports.add("from transformers import Trainer, TrainingArguments")
-    own = _given(num_train_epochs=config.epochs, max_grad_norm=config.clip_norm)
+    own = script.length("num_train_epochs", "max_steps") + _given(max_grad_norm=config.clip_norm)
     tuned = "**autotune.transformers_kwargs(settings, with_callback=True)"
     script.assign("arguments", "TrainingArguments", *own, tuned)
     options = ["model=model", "args=arguments", "train_dataset=dataset"]
+    if config.validation:
+        options.append(f"eval_dataset={script.call(config.validation) or 'validation'}")
     if config.loader.collate_fn:
         options.append(f"data_collator={script.function(config.loader.collate_fn, 'collate_fn')}")
     if config.optimizer:

@@ -45,7 +45,8 @@ def changes(outcome: Outcome) -> list[Change]:
 def headline(outcome: Outcome) -> str:
     measured = outcome.tuned.measured
     if not changes(outcome):
-        return "Nothing clearly beat the baseline"
+        tried = any(trial.settings != outcome.facts.baseline for trial in outcome.trials)
+        return "Nothing clearly beat the baseline" if tried else "Only the baseline was timed"
     low, high = measured.speedup_interval
     interval = f" ({times(low)} to {times(high)})" if low < high else ""
     unconfirmed = "" if measured.confirmed else ", unconfirmed"
@@ -93,7 +94,8 @@ def job_time(outcome: Outcome) -> list[str]:
     else:
         payback = "pays for itself in the first run"
     return [
-        f"The whole job goes from {duration(before)} to {duration(after)}, set-up included.",
+        f"The job's training goes from {duration(before)} to {duration(after)}, set-up included. "
+        "That leaves out start-up, validation, logging and checkpoints.",
         f"The search took {duration(outcome.search_s)}, and {payback}.",
     ]
 

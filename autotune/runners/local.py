@@ -120,7 +120,7 @@ class LocalRunner:
             raise
 
     def run(self, probe: Probe[T], timeout_s: float) -> T | Failure:
-        kind = probe.settings.only(IRREVERSIBLE)
+        kind = (*probe.settings.only(IRREVERSIBLE), probe.apart)
         if kind not in self._children and (failure := self._start(kind)):
             return failure
         self._children[kind].ask(probe)

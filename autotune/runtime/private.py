@@ -54,6 +54,11 @@ def fused_kernel(name: str) -> Callable[..., None] | None:
     return getattr(torch, f"_fused_{name}_", None)
 
 
+def onednn_linear() -> Callable[..., torch.Tensor] | None:
+    operator = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    return operator.default if operator and torch.backends.mkldnn.enabled else None
+
+
 def is_observed(tensor: torch.Tensor) -> bool:
     """Whether anything waits for the gradient of a tensor that is no leaf."""
     return bool(tensor._backward_hooks) or tensor.retains_grad

@@ -33,13 +33,18 @@ class Budget:
         """The timeout of what must be measured in any case."""
         return max(_LEAST_PATIENCE_S, 2 * self.total_s)
 
+    def advice(self, wanted_s: list[float]) -> str:
+        """One budget for all the stages that asked for more time."""
+        needed_s = max(self.total_s, self.elapsed_s) + max(wanted_s)
+        return f"A budget of {_budget_of(needed_s)} should do."
+
     def window_s(self, batch_s: float = math.inf) -> float:
         """How long one measurement lasts. A quick job need not spend a large budget."""
         window_s = min(max(self.total_s / _WINDOWS, _SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
         return min(window_s, max(_AMPLE_S, _AMPLE_BATCHES * batch_s))
 
 
-def budget_of(seconds: float) -> str:
+def _budget_of(seconds: float) -> str:
     """Rounded up, as a config would have it."""
     if seconds > 7200:
         return f"{math.ceil(seconds / 3600)}h"

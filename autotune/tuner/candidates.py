@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.diagnosis.case import MOST_GAIN
-from autotune.diagnosis.findings import workers_could_pay, workers_needed
+from autotune.diagnosis.findings import loader_is_negligible, workers_could_pay, workers_needed
 from autotune.records import CACHE_ROOM, Facts
 
 _LARGEST_BATCH = 65_536
@@ -79,7 +79,13 @@ def _workers(facts: Facts) -> Candidates:
 
 def _cache(facts: Facts) -> Candidates:
     data, rows = facts.data, facts.setup.rows or 0
+    if facts.setup.accelerate:
+        reason = "Accelerate needs a real DataLoader. `autotune run` can give that one a cache"
+        return RuledOut(reason, ["none"], tell=not loader_is_negligible(facts))
     problem = data.why_not_resident(rows, facts.free_bytes)
+    if loader_is_negligible(facts):
+        pinned = [*(("prefix", "disk") if rows else ()), *(() if problem else ("memory", "device"))]
+        return RuledOut(problem or "the loader takes no time", ["none"], if_pinned=pinned)
     if problem and not data.has_prefix:
         # A pin may know better than a few rows showed, and these check every call as it runs.
         pinned = ["prefix", "disk"] if rows else []

@@ -9,40 +9,14 @@ from autotune.probes import questions
 from autotune.records import Diagnosis, Split
 from autotune.settings import LOADING, Settings
 from autotune.tuned import Checks, Choice, Tuned
-from autotune.tuner import identity
-from autotune.tuner.budget import OVERTIME, budget_of
+from autotune.tuner import identity, remarks
+from autotune.tuner.budget import OVERTIME
 from autotune.tuner.history import key
 from autotune.tuner.outcome import Outcome
 from autotune.tuner.stages.batch_size import LEAST_BATCH_GAIN, BatchChoice
 from autotune.tuner.stages.confirm import Confirmation
 from autotune.tuner.stages.revert import worth
 from autotune.tuner.trials import Trials
-
-_CONFIRMING_ROUNDS = 32  # in a suggested budget, of which the confirmation gets an eighth or so
-_MUCH_UNTRIED = 0.1  # of the budget
-
-
-def _advise_on_budget(
-    trials: Trials, result: Confirmation, tuned: Settings, kept: Settings
-) -> None:
-    context, budget = trials.context, trials.context.budget
-    untried_s = sum(cost for each, cost in trials.untried.items() if each not in trials.history)
-    if not result.confirmed:
-        round_s = trials.costs.measure_s(trials.space.baseline, tuned)
-        needed = budget_of(2 * budget.elapsed_s + _CONFIRMING_ROUNDS * round_s)
-        context.note(
-            f"The budget was too small to confirm the result. A budget of {needed} would do."
-        )
-    elif result.leads_in_doubt(tuned, kept):
-        context.note(
-            "The timings varied too much to confirm a gain. Search again on a quieter "
-            f"machine, or with a budget of {budget_of(2 * budget.total_s)}."
-        )
-    elif untried_s > _MUCH_UNTRIED * budget.total_s:
-        needed = budget_of(budget.total_s + 2 * untried_s)
-        context.note(
-            f"Some settings were not tried, for lack of time. A budget of {needed} would do."
-        )
 
 
 def _checks(trials: Trials, best: Settings) -> Checks:
@@ -66,7 +40,7 @@ def _diagnose(trials: Trials, best: Settings, rate: float) -> Diagnosis | None:
         return findings.diagnose(facts, best, replace(facts.split, total_s=total_s))
     if not trials.affords(OVERTIME * context.budget.total_s, best, best):
         return None
-    probe = questions.SplitTime(best, costs.window_s, rate, costs.cache_rows)
+    probe = questions.SplitTime(best, costs.window_s, rate, costs.cache_rows, facts.has_slow_steps)
     split = context.runner.run(probe, costs.timeout_s(best, costs.measure_s(best, best, best)))
     return findings.diagnose(facts, best, split) if isinstance(split, Split) else None
 
@@ -95,10 +69,14 @@ def conclude(
     trial = trials.history[best].trial
     if not trials.history.works(best):
         raise context.config_error(f"search: {space.label(best)} cannot be used: {trial.reason}.")
-    if finished:
-        _advise_on_budget(trials, result, tuned, same)
-    trials.study.revise(trials.standing)
     measured = result.measured(best)
+    # Settings need each other, so that putting one back can lose more than all of them gained.
+    worths = {name: min(each, max(1.0, measured.speedup)) for name, each in worths.items()}
+    if not facts.supports.is_script:  # whose run ends with a few lines only
+        remarks.on_the_fastest(trials, best, measured.samples_per_s)
+    if finished:
+        remarks.on_time(trials, result, tuned, same)
+    trials.study.revise(trials.standing)
     after = _diagnose(trials, best, measured.samples_per_s) if finished else None
     for note in (*trials.study.problems.values(), *context.runner.side_effects()):
         context.note(note)

@@ -22,6 +22,7 @@ class Context:
     budget: Budget
     emit: Callable[[Event], None]
     notes: list[str] = field(default_factory=list)
+    wanted_s: list[float] = field(default_factory=list)  # more time, by each stage that lacked it
 
     @property
     def config(self) -> Config:

@@ -10,6 +10,8 @@ from autotune.tuner.history import History, key
 
 _FILL_SHARE = 0.08  # of the budget. A cache that takes longer to fill is timed on some rows
 _FEWEST_STEPS = 3  # in a measurement: the warm-up, an epoch's first, and one for the pace
+_BRIEF_STEPS = 2  # the warm-up, and one more
+_CHECK_STEPS, _COMPILED_CHECK_STEPS = 7, 16  # in a numerics check, with building its models
 _COMPILE_S, _COMPILE_OPERATION_S = 4.0, 0.2  # a guess at a first compilation, from the examples
 _IMPORT_COMPILER_S, _COMPILE_HEADERS_S = 3.0, 15.0  # which only the first one pays
 _GRACE_S, _SLOWDOWN = 4.0, 5  # a timeout allows a pause, and settings that are so much slower
@@ -74,13 +76,24 @@ class Costs:
         """A guess at what timing each of these once takes."""
         return sum(self.compile_s(each) + self._running_s(each) for each in candidates)
 
+    def check_s(self, settings: Settings) -> float:
+        """What checking a winner may take, where that is a part of the budget."""
+        steps = _CHECK_STEPS if settings.compile == "none" else _COMPILED_CHECK_STEPS
+        return steps * self._facts.split.total_s if self._facts.has_slow_steps else 0.0
+
+    @property
+    def has_compiled(self) -> bool:
+        return bool(self._compiled)
+
     def _running_s(self, settings: Settings) -> float:
         if key(settings) in self._repeat_s:
             return self._repeat_s[key(settings)]
         setup, history = self._facts.setup, self._history
         like = [settings] if history.works(settings) else [t.settings for t in history.trials]
         rate = max(map(history.rate, filter(history.works, like)))
-        steps = _FEWEST_STEPS + 2 * settings.active_workers
+        workers = settings.active_workers
+        brief = self._facts.has_slow_steps and not workers
+        steps = _BRIEF_STEPS if brief else _FEWEST_STEPS + 2 * workers
         seconds = steps * settings.samples_per_update * setup.world_size / rate
         seconds = max(seconds, 1.5 * self.window_s, min(self._repeat_s.values(), default=0))
         if settings.cache != "none" and not self._script_fill_s:

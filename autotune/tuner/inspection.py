@@ -7,6 +7,7 @@ from autotune.diagnosis.findings import workers_could_pay
 from autotune.errors import Cause
 from autotune.probes import questions
 from autotune.records import (
+    SLOW_STEP_S,
     DataFacts,
     Diagnosis,
     Facts,
@@ -141,8 +142,10 @@ def inspect(
     if not step.accepts_one:  # then the job as written may fail on its own last batch
         context.require(questions.CheckEdgeBatches(baseline))
     context.stage("Timing the loader and the step apart")
-    split = context.require(questions.SplitTime(baseline, window_s, timing.samples_per_s))
-    if split.total_s < _CHEAP_BATCH * context.budget.total_s:
+    rate = timing.samples_per_s
+    brief = baseline.batch_size * setup.world_size / rate > SLOW_STEP_S and not profile
+    split = context.require(questions.SplitTime(baseline, window_s, rate, brief=brief))
+    if split.total_s < _CHEAP_BATCH * context.budget.total_s and not brief:
         # A new process is slow for its first seconds, while its memory is paged in.
         again = context.require(questions.Time(baseline, window_s))
         split = replace(split, total_s=split.total_s * timing.samples_per_s / again.samples_per_s)

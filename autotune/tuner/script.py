@@ -100,12 +100,13 @@ class ScriptSearch(Search):
                 continue
             after_s = self._pays_after_s(candidate, name)
             if after_s > self._job.trained_s() + _SHORT_WAIT and published != best:
+                notes = len(context.notes)
                 context.note(
-                    untried := f"`{describe({name: value})}` was not tried: that pays only after "
+                    f"`{describe({name: value})}` was not tried: that pays only after "
                     f"{after_s:.0f} s of training. `autotune search` tries it at once."
                 )
                 self._job.publish(self._conclude(start, published := best))
-                context.notes.remove(untried)
+                del context.notes[notes:], context.wanted_s[:]
             context.require(questions.Wait(best, after_s))
             best = self.best = trials.challenge_dear(best, candidate, until, timeout_s=1.0)
             if trials.history[candidate].trial.cause in (Cause.UNRECORDABLE, Cause.NO_COMPILER):

@@ -8,6 +8,7 @@ from optuna.samplers import BaseSampler
 from autotune.records import Trial
 from autotune.settings import Settings
 from autotune.tuner import identity, inspection
+from autotune.tuner.budget import OVERTIME
 from autotune.tuner.conclusion import conclude
 from autotune.tuner.context import Context
 from autotune.tuner.outcome import Outcome
@@ -17,6 +18,7 @@ from autotune.tuner.stages.batch_size import BatchChoice, tune_batch_size
 from autotune.tuner.stages.confirm import FEWEST_ROUNDS, confirm
 from autotune.tuner.stages.pins import apply_pins
 from autotune.tuner.stages.revert import revert_idle
+from autotune.tuner.stages.survey import survey
 from autotune.tuner.study import Saved, Study
 from autotune.tuner.trials import Trials
 
@@ -46,6 +48,8 @@ def _plan(trials: Trials, best: Settings) -> Plan:
     round_s = trials.costs.measure_s(space.baseline, best)
     ample_s = min(_AMPLE_ROUNDS * round_s, (1 - _LAST_TRIAL) * total_s)
     trials_end = total_s - max((FEWEST_ROUNDS + 1) * round_s, ample_s)
+    if not trials.affords(OVERTIME * total_s, *(space.baseline, best) * FEWEST_ROUNDS):
+        trials_end = total_s  # there will be no confirmation
     revert_end = min(fraction * total_s, trials_end)
     return Plan(revert_end - _REVERTING * total_s, revert_end, trials_end)
 
@@ -61,7 +65,8 @@ class Search:
         trials = self.trials = self._begin(path, resume)
         start = self._start = apply_pins(trials)
         context.stage("Trying settings")
-        best = eager.try_guess(trials, start, _plan(trials, start).eager_end)
+        begin = survey if trials.space.facts.has_slow_steps else eager.try_guess
+        best = begin(trials, start, _plan(trials, start).eager_end)
         plan = _plan(trials, best)
         best = self._tune(best, plan)
         context.stage("Putting back what does not pay")
@@ -71,6 +76,8 @@ class Search:
         if trials.space.must_change or trials.space.other_batches(best):
             context.stage("Trying other batch sizes")
             choice = tune_batch_size(trials, best, plan.trials_end)
+        if choice.best is None and not trials.space.must_change:
+            best = self._catch_up(best, plan.trials_end)
         context.stage("Confirming beside the baseline")
         finalists = [start, best, *filter(None, [choice.best])]
         diagnosis_s = trials.costs.measure_s(best, best, best)
@@ -90,6 +97,16 @@ class Search:
         names = () if best is plain else _AFTER_COMPILING
         best = eager.one_at_a_time(trials, best, plan.eager_end, names)
         return eager.choose_filling_workers(trials, best, plan.eager_end)
+
+    def _catch_up(self, best: Settings, until: float) -> Settings:
+        """What had to wait for the later stages gets the time that they left."""
+        trials = self.trials
+        waiting, trials.untried = trials.untried, {}
+        for changes in waiting.values():
+            candidate = trials.space.offered(best, **changes)
+            if candidate and candidate.batch_scale == 1 and candidate not in trials.history:
+                best = trials.challenge(best, candidate, until)
+        return best
 
     def so_far(self) -> Outcome | None:
         """After an interruption: the best that has passed its checks. It runs nothing."""

@@ -1,33 +1,65 @@
 """Has the runner time settings, and enters the result in the history and the cost model."""
 
+import logging
 from dataclasses import replace
 
 from autotune.checks.memory import headroom
 from autotune.machine import cache_folder
 from autotune.probes import questions
-from autotune.records import CACHE_ROOM, Failure, Timing, Trial
+from autotune.records import CACHE_ROOM, SLOW_STEP_S, Failure, Timing, Trial
 from autotune.settings import Settings
 from autotune.tuner.context import Context
 from autotune.tuner.costs import Costs
+from autotune.tuner.disturbance import Disturbance
 from autotune.tuner.history import History, key
 from autotune.tuner.space import Space
+
+_WAITING = 0.25  # of the budget, at most, goes to repeating spoiled measurements
+log = logging.getLogger(__name__)
 
 
 class Timer:
     def __init__(self, context: Context, space: Space, history: History, costs: Costs) -> None:
         self._context, self._space, self._history, self._costs = context, space, history, costs
+        self.disturbance = Disturbance(space.facts)
+        self.spoiled = False  # the last measurement, in spite of its repeats
+        self.spoiled_settings: set[Settings] = set()  # whose first measurement was
+        self.repeats, self._repeats_s = 0, 0.0
 
     def measure(
-        self, settings: Settings, floor: float = 0, timeout_s: float = 0
+        self, settings: Settings, floor: float = 0, timeout_s: float = 0, apart: bool = False
     ) -> Timing | Failure:
-        runner, costs = self._context.runner, self._costs
-        rows = None
-        if settings.cache != "none" and costs.cache_rows:
+        """One that other work has spoiled is repeated, while there is time to wait for quiet."""
+        budget, first = self._context.budget, None
+        while True:
+            began_s = budget.elapsed_s
+            timing = self._measure_once(settings, floor, timeout_s, apart)
+            if isinstance(timing, Failure):
+                return timing
+            if first:  # which paid for the set-up
+                timing = replace(timing, setup_s=first.setup_s, fill_s=first.fill_s)
+                self._repeats_s += budget.elapsed_s - began_s
+            first, self.spoiled = timing, self.disturbance.spoils(settings, timing)
+            again_s = self._costs.measure_s(settings)
+            room_s = min(_WAITING * budget.total_s - self._repeats_s, budget.left_s(budget.total_s))
+            if not self.spoiled or again_s > room_s:
+                return timing
+            self.repeats += 1
+            log.info("%s: spoiled by other work", self._space.label(settings) or "the baseline")
+
+    def _measure_once(
+        self, settings: Settings, floor: float, timeout_s: float, apart: bool
+    ) -> Timing | Failure:
+        runner, costs, facts = self._context.runner, self._costs, self._space.facts
+        rows, rows_kept = None, settings.cache != "none"
+        if rows_kept and costs.cache_rows:
             rows = max(costs.cache_rows, 2 * settings.batch_size)
-            rows = min(rows, self._space.facts.setup.rows or 0)
+            rows = min(rows, facts.setup.rows or 0)
         began, starts = runner.clock(), runner.starts
         timeout_s = timeout_s or costs.timeout_s(settings, costs.measure_s(settings))
-        timing = runner.run(questions.Time(settings, costs.window_s, floor, rows), timeout_s)
+        brief = facts.split.step_s > SLOW_STEP_S or (facts.has_slow_steps and not rows_kept)
+        probe = questions.Time(settings, costs.window_s, floor, rows, brief=brief, apart=apart)
+        timing = runner.run(probe, timeout_s)
         if isinstance(timing, Timing):
             timing = self._with_misses(settings, timing) if rows else timing
             starting_s = runner.start_s * (runner.starts - starts)
@@ -53,6 +85,8 @@ class Timer:
         """Below `floor` samples a second, the measurement is cut short."""
         trial = Trial.of(settings, self.measure(settings, floor, timeout_s))
         self._history.add(trial)
+        if self.spoiled:
+            self.spoiled_settings.add(settings)
         if trial.timing and trial.status == "ok":
             facts, unseen = self._space.facts, 0.0
             if (
@@ -65,9 +99,9 @@ class Timer:
             if failure := headroom(facts, settings, trial.timing.usage, int(unseen)):
                 self._history.reject(settings, failure)
 
-    def again(self, settings: Settings) -> float | None:
+    def again(self, settings: Settings, apart: bool = False) -> float | None:
         """Another measurement, for a comparison side by side. None if it failed this time."""
-        timing = self.measure(settings)
+        timing = self.measure(settings, apart=apart)
         if isinstance(timing, Timing):
             self._history.add_rate(settings, timing.samples_per_s)
             return timing.samples_per_s

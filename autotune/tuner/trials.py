@@ -30,7 +30,10 @@ log = logging.getLogger(__name__)
 
 
 class Trials:
-    """A method that takes `best` returns the better settings, which have passed their checks."""
+    """A method that takes `best` returns the better settings, which have passed their checks.
+
+    Only in a survey do the checks wait, and its stage then runs them.
+    """
 
     def __init__(self, context: Context, space: Space, study: Study) -> None:
         self.context, self.space, self.study = context, space, study
@@ -40,7 +43,10 @@ class Trials:
         self.checker = Checker(space.facts, self._run_check)
         self.winners: list[Settings] = []
         self.cleared: list[Settings] = []  # by the learning check
-        self.untried: dict[Settings, float] = {}  # for lack of time, and what each would cost
+        self.leaders: list[Settings] | None = None  # in a survey: who led, as yet unchecked
+        self.untried: dict[
+            Settings, dict[str, Any]
+        ] = {}  # for lack of time, with what each changed
 
     def _run_check(self, probe: Probe[Any]) -> Any:
         expected_s = _CHECK_MEASUREMENTS * self.costs.measure_s(self.space.baseline, probe.settings)
@@ -124,12 +130,15 @@ class Trials:
         if candidate in history:
             works = history.works(candidate)  # an old failure may have had another cause
             return self._compare(best, candidate, until, margin) if works else best
-        if not (timeout_s or asked or self.affords(until, candidate)):
-            self.untried[candidate] = self.costs.measure_s(candidate)
+        checking_s = self.costs.check_s(candidate) if self.leaders is None else 0.0
+        if not (timeout_s or asked or self.affords(until - checking_s, candidate)):
+            changes = candidate.changes_from(best)
+            self.untried[candidate] = {k: changes[k] for k in changes if k in self.space.choices}
             log.info("%s: not tried, for lack of time", self.space.label(candidate))
             return best
         with self._asking(candidate, asked):
-            if history.age(best) >= _STALE and self.affords(until, best, best, candidate):
+            stale = history.age(best) >= _STALE and self.leaders is None
+            if stale and self.affords(until, best, best, candidate):
                 self.timer.again(best)
             self.timer.first(candidate, _FLOOR * self.score(best), timeout_s)
             if history.works(candidate):
@@ -177,7 +186,8 @@ class Trials:
     def _decide(self, best: Settings, candidate: Settings, until: float, margin: float) -> Decision:
         history = self.history
         while history.works(candidate) and history.works(best):
-            gains, more_time = history.paired(candidate, best), self.affords(until, candidate, best)
+            gains = history.paired(candidate, best)
+            more_time = self.leaders is None and self.affords(until, candidate, best)
             if gains:
                 decision = decide(gains, margin, history.noise, more_time)
             else:  # values from other comparisons only sort out
@@ -197,7 +207,7 @@ class Trials:
     ) -> Settings:
         history = self.history
         decision = self._decide(best, candidate, until, margin)
-        if decision is Decision.WON:
+        if decision is Decision.WON and self.leaders is None:
             self._check(candidate)
         label = self.space.label(candidate, best)
         if not history.works(candidate):
@@ -214,7 +224,7 @@ class Trials:
             log.info(why, label, decision, ratio, len(gains), math.exp(margin), 100 * history.noise)
         if decision is Decision.LOST:
             return best
-        self.winners.append(candidate)
+        (self.winners if self.leaders is None else self.leaders).append(candidate)
         return candidate
 
     def _rule_out(self, trial: Trial, best: Settings) -> None:

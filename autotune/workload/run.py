@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autotune.runtime import distributed, tree
+from autotune.runtime.step.train_step import TrainStep
 from autotune.settings import Settings
 from autotune.workload.workload import Workload
 
@@ -83,6 +84,11 @@ class Run:
         return (
             math.ceil(self.batches / per_epoch) if per_epoch else self.workload.config.epochs or 1
         )
+
+    @property
+    def updates_made(self) -> float:
+        """Endless for a hand-written update, which does not tell."""
+        return self.step.state_dict()["updates"] if isinstance(self.step, TrainStep) else math.inf
 
     @property
     def recordings(self) -> int:

@@ -123,3 +123,70 @@ def test_an_existing_file_is_never_overwritten(tmp_path):
     with pytest.raises(ConfigError, match="choose another name"):
         drafted(tmp_path, SCRIPT)
     assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+USUAL = """
+class Block(nn.Module): ...
+class Net(nn.Module):
+    def __init__(self, width, depth=2):
+        self.blocks = [Block() for _ in range(depth)]
+class Head(nn.Module): ...
+def make_dataset(): ...; return Rows()
+{values}
+test_loader = DataLoader(held_out, batch_size=1000)
+train_loader = DataLoader(rows, {size}, num_workers=2)
+model = Net(64)
+optimizer = optim.SGD(model.parameters(), lr={rate}, momentum=0.9)
+criterion = nn.CrossEntropyLoss(label_smoothing=0.1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("values", "size", "rate"),
+    [
+        ("epochs = 3", "48", "0.05"),
+        ("BATCH, RATE, EPOCHS = 48, 5e-2, 3", "batch_size=BATCH", "RATE"),
+        (
+            "p.add_argument('-b', '--batch-size', default=48)\n"
+            "p.add_argument('--epochs', default=3)"
+            "\np.add_argument('--learning-rate', dest='rate', default=.05)",
+            "args.batch_size",
+            "args.rate",
+        ),
+        ("class CFG:\n    bs: int = 48\n    lr = 0.05\n    n_epochs = 3", "CFG.bs", "CFG.lr"),
+        ("c = {'size': 48, 'lr': 0.05, 'epochs': 3}", "c['size']", "c['lr']"),
+        ("more = dict(batch_size=48)\ndef train(lr=0.05, *, epochs=3): ...", "**more", "lr"),
+    ],
+)
+def test_how_the_script_trains_is_read_from_its_text(tmp_path, values, size, rate):
+    job = config.load(drafted(tmp_path, USUAL.format(values=values, size=size, rate=rate))).config
+    assert job.baseline.only(("batch_size", "lr", "num_workers")) == (48, 0.05, 2)
+    assert (job.model.factory, job.model.args, job.epochs) == ("train.py:Net", {"width": 64}, 3)
+    assert (job.optimizer.factory, job.optimizer.args) == ("torch.optim:SGD", {"momentum": 0.9})
+    assert job.loss.factory == "torch.nn:CrossEntropyLoss"
+    assert job.loss.args == {"label_smoothing": 0.1}
+
+
+def test_a_value_that_is_computed_or_set_twice_is_not_guessed(tmp_path):
+    source = USUAL.format(values="lr = 0.1\nlr = 0.2", size="2 * gpus", rate="lr")
+    assert config.load(drafted(tmp_path, source)).config.baseline.model_fields_set == {
+        "num_workers"
+    }
+
+
+@pytest.mark.parametrize(
+    ("ending", "loop"),
+    [
+        ("L.Trainer(max_epochs=2).fit(model)", "lightning"),
+        ("Trainer(model, TrainingArguments(learning_rate=2e-5)).train()", "transformers"),
+        ("accelerator = Accelerator()", "own"),
+        ("a = Adam(one)\nb = Adam(other)", "own"),
+        ("a = Adam(one) if adam else SGD(one)", "autotune"),
+    ],
+)
+def test_the_loop_is_the_scripts(tmp_path, ending, loop):
+    assert config.load(drafted(tmp_path, SCRIPT + ending)).config.loop == loop
+
+
+def test_a_script_with_no_factories_is_pointed_to_run(tmp_path):
+    assert "autotune run train.py" in drafted(tmp_path, "net = nn.Linear(1, 1)").read_text()

@@ -7,7 +7,7 @@ import pytest
 
 from autotune import Settings
 from autotune.diagnosis.findings import diagnose
-from autotune.records import DataFacts, Facts, Machine, Setup, Split, StepFacts, Timing
+from autotune.records import DataFacts, Facts, Machine, Setup, Split, StepFacts, Timing, Usage
 
 FACTS = Facts(
     Machine(cores=4),
@@ -44,6 +44,23 @@ RANDOM = DataFacts(no_cache="random", random=True, sample_s=0.0014)
             {"device": "cuda"},
             "compute",
             "a.py:41 waits for the GPU",
+        ),
+        (DATA, {"data": DataFacts(sample_s=1e-5, sampler_s=1e-3)}, {}, "data", "sampler takes 99%"),
+        (DATA, {"data": replace(RANDOM, prefix_s=1.4e-4)}, {}, "data", "90% of.*cache: prefix"),
+        (
+            DATA,
+            {"data": DataFacts(worker_growth_bytes=4096)},
+            {"num_workers": 2},
+            "data",
+            "memory grows by 4.0 KiB",
+        ),
+        (HEAVY, {"step": StepFacts(anomaly_detection=True)}, {}, "compute", "Anomaly detection"),
+        (
+            HEAVY,
+            {"timing": Timing(1, usage=Usage(other_load=0.6))},
+            {},
+            "compute",
+            "num_threads: 1",
         ),
         (HEAVY, {}, {"num_threads": 16}, "compute", "16 threads on 4 usable cores"),
         (HEAVY, {}, {"autocast": "bf16"}, "compute", "emulates autocast"),

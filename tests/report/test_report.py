@@ -1,8 +1,10 @@
 import ast
 import io
+import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -109,14 +111,17 @@ def test_headline_says_how_far_to_trust_the_figure():
     assert "unconfirmed" in text.headline(outcome(measured={"confirmed": False}))
     assert "extrapolated" in str(text.summary(outcome(measured={"extrapolated": True})))
     assert "Nothing clearly" in str(text.summary(outcome(measured={"speedup_interval": (0.9, 2)})))
-    assert text.headline(bare()) == "Nothing clearly beat the baseline"
+    assert text.headline(bare()) == "Only the baseline was timed"
+    tried = replace(bare(), trials=outcome().trials)
+    assert text.headline(tried) == "Nothing clearly beat the baseline"
 
 
 @pytest.mark.parametrize(
     ("job_s", "words"), [(261, "in the first run"), (1210, "after 3 runs"), (1250, "does not pay")]
 )
 def test_job_time_says_when_the_search_pays_for_itself(job_s, words):
-    assert words in text.job_time(outcome(measured={"job_s": job_s}))[1]
+    training, search = text.job_time(outcome(measured={"job_s": job_s}))
+    assert words in search and "leaves out start-up, validation" in training
 
 
 def make_model(width=3):
@@ -164,6 +169,86 @@ def test_pasted_lines_train(tmp_path, keys):
         assert scheduler.last_epoch == scheduler.total_steps
 
 
+def run_in_a_function(lines, **names):
+    exec(f"def main():\n{textwrap.indent(lines, '    ')}\n    return locals()", names)
+    return names["main"]()
+
+
+@pytest.fixture
+def tuned(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Tuned(settings=(settings := Settings(batch_size=4, accumulate=2))).save("tuned.yaml")
+    return settings
+
+
+@pytest.mark.parametrize("interval", ["update", "epoch"])
+def test_pasted_lines_hide_no_factory_and_stop_at_max_updates(tuned, interval):
+    factories = {"model": make_model, "dataset": make_dataset, "optimizer": make_optimizer}
+    factories |= {"scheduler": make_scheduler}
+    keys = {name: f"train.py:{name}" for name in factories}
+    keys |= {"step": "train.py:train_step", "scheduler_interval": interval, "max_updates": 7}
+    lines = text.paste_lines(outcome(tuned, **keys), "tuned.yaml")
+    found = run_in_a_function(lines, **factories, train_step=step)
+    assert found["tuned_train_step"].state_dict()["updates"] == 7
+    assert found["tuned_scheduler"].last_epoch == (7 if interval == "update" else 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_module", [True, False])
+def test_pasted_lines_keep_a_lightning_jobs_validation(tuned, in_module):
+    import lightning
+
+    validated = []
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = make_model()
+
+        def training_step(self, batch):
+            assert len(batch[0]) == 4
+            return step(self.net, batch)
+
+        def validation_step(self, batch):
+            validated.append(self.global_step)
+
+        def configure_optimizers(self):
+            return make_optimizer(self, 0.1)
+
+    class Data(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(make_dataset(), 10, shuffle=True)
+
+        val_dataloader = train_dataloader
+
+    keys = {"model": "a.py:Model", "loop": "lightning", "max_updates": 7}
+    if in_module:
+        keys |= {"dataset": "a.py:Data"}
+        keys["setup"] = Setup(implied={"num_workers": 0}, data_module=True)
+    else:
+        keys["validation"] = "a.py:make_dataset"
+    lines = text.paste_lines(outcome(tuned, **keys), "tuned.yaml")
+    found = run_in_a_function(lines, Model=Model, Data=Data, make_dataset=make_dataset)
+    assert found["trainer"].global_step == 7 and {3, 6} <= set(validated)
+
+
+@pytest.mark.slow
+def test_pasted_lines_give_accelerate_a_loader_that_it_prepares(tuned):
+    from accelerate import Accelerator
+    from accelerate.data_loader import DataLoaderShard
+
+    lines = text.paste_lines(outcome(tuned, Setup(accelerate=True), loop="own"), "tuned.yaml")
+    loader = run_in_a_function(lines, make_model=make_model, make_dataset=make_dataset)["loader"]
+    assert isinstance(Accelerator(cpu=True).prepare(loader), DataLoaderShard)
+
+
+def test_pasted_lines_keep_a_loader_that_makes_its_own_batches(tuned):
+    result = outcome(tuned, Setup(own_loader=True), step="a.py:step", epochs=3)
+    names = {"make_model": make_model, "make_dataset": lambda: [make_dataset()[:5]] * 2}
+    found = run_in_a_function(text.paste_lines(result, "tuned.yaml"), **names, step=step)
+    assert found["train_step"].state_dict()["updates"] == 3
+
+
 @pytest.mark.parametrize(
     ("options", "batches"),
     [
@@ -179,7 +264,7 @@ def test_pasted_lines_keep_the_order_and_collation_of_a_dataloader(tmp_path, opt
     setup = Setup(implied={"num_workers": 0}, shuffles=False, own_batches="sampler" not in options)
     names = {"loader": loader, "make_model": make_model}
     exec(text.paste_lines(outcome(settings, setup, dataset=loader, loop="own"), str(path)), names)
-    assert names["loader"] is not loader and list(names["loader"]) == batches
+    assert names["loader"] is loader and list(names["tuned_loader"]) == batches
 
 
 @pytest.mark.parametrize(
@@ -193,9 +278,9 @@ def test_pasted_lines_keep_the_order_and_collation_of_a_dataloader(tmp_path, opt
         (
             {
                 "loop": "lightning",
-                "setup": Setup(implied={"num_workers": 0}, own_optimizer=True, own_batches=True),
+                "setup": Setup(implied={"num_workers": 0}, data_module=True, own_batches=True),
             },
-            ["source.train_dataloader()", "collate_fn=source.collate_fn"],
+            ["datamodule=data", "collate_fn=source.collate_fn"],
         ),
         ({"loop": "own"}, ["autotune.apply(settings)", "autocast(settings):", "lr_scale"]),
         ({"update": "train.py:make_update"}, ["update = make_update(model)", "update(batch)"]),
@@ -276,11 +361,23 @@ def test_throughput_is_the_best_usable_trial_at_each_value():
     assert plots.best_speeds(outcome(), "batch_size") == {32: 7600, 64: 15_100, 128: 19_900}
 
 
-def test_page_says_what_it_has_no_data_for():
+def test_page_leaves_out_what_it_has_no_data_for():
     page = html.page(bare(), "tuned.yaml")
-    for words in ("No setting changed", "no loss curves", "Fewer than two", "unavailable"):
-        assert words in page
+    assert re.findall("<h2>(.*)</h2>", page) == [
+        "Paste into your training script",
+        "Where the time goes",
+    ]
     assert "None" not in page
+    page = html.page(replace(bare(), usage=Usage((50, 50), 2**30)), "tuned.yaml")
+    assert "Peak memory" in page and "GPU" not in page
+
+
+def test_page_shows_code_as_code_and_a_scripts_timeline():
+    result = outcome(note="Use `cache: <none>`.")
+    before = replace(result.before, timeline={"forward": 0.25, "evaluation": 0.75})
+    page = html.page(replace(result, before=before, edits=[]), "tuned.yaml")
+    assert "Use <code>cache: &lt;none&gt;</code>." in page
+    assert re.search(r"(?s)evaluation</td>.*6.0 ms.*75 %", page)
 
 
 def test_page_survives_a_run_that_diverged():

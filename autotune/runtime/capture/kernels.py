@@ -5,7 +5,6 @@ The project's private Inductor and tracing APIs are here and in `stored.py`.
 
 import hashlib
 import logging
-import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,11 +16,9 @@ from torch.fx import GraphModule
 
 from autotune.machine import resources
 from autotune.runtime import private
-from autotune.runtime.capture import stored
+from autotune.runtime.capture import products, stored
 
 Function = Callable[..., Sequence[Tensor]]
-_SMALL_PRODUCT = 2**16  # multiplications, which take about as long as the call
-aten = torch.ops.aten
 _built: dict[str, Function] = {}  # a search, or a cross-validation, builds one trace many times
 
 
@@ -34,20 +31,6 @@ def options(mode: str) -> dict[str, Any]:
     return {**chosen, "fallback_random": True}
 
 
-def _thin_product(left: Tensor, right: Tensor) -> Any:
-    """A call into BLAS costs more than such a product. As a sum, it joins the next kernel."""
-    sizes = (*left.shape, right.shape[1])
-    thin = min(sizes) == 1 and math.prod(sizes) <= _SMALL_PRODUCT
-    if not (thin and left.is_cpu and left.dtype == torch.float32):
-        return NotImplemented
-    return (left[:, :, None] * right[None]).sum(1)
-
-
-def _thin_sum(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
-    product = NotImplemented if factors else _thin_product(left, right)
-    return product if product is NotImplemented else product + bias
-
-
 def trace(function: Function, inputs: Sequence[Tensor]) -> GraphModule:
     """On fake tensors, so that nothing runs, and reading a value raises."""
     from torch._subclasses import FakeTensorMode
@@ -56,9 +39,7 @@ def trace(function: Function, inputs: Sequence[Tensor]) -> GraphModule:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(tensor) for tensor in inputs]
     with mode:
-        return make_fx(function, {aten.mm.default: _thin_product, aten.addmm.default: _thin_sum})(
-            *fakes
-        )
+        return make_fx(function, products.DECOMPOSITIONS)(*fakes)
 
 
 def key_of(graph: GraphModule, inputs: list[Tensor], mode: str) -> str:

@@ -228,6 +228,8 @@ class Reader:
         if order and (cache := self._active_cache):
             try:
                 yield from self._from_cache(cache, order, seeds)
+            except GeneratorExit:  # as Python shuts down, the names below may be gone
+                raise
             except stores.Mismatch:
                 cache.clear(self.source.collate_fn, packed=True)
                 self._generation += 1

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from array import array
 from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise, repeat, starmap
 from typing import Any
@@ -88,7 +89,9 @@ class Packed:
     encode = staticmethod(pack_each)
 
     def __init__(self, rows: int, collate: Callable[[list[Any]], Any]) -> None:
-        self._values, self._collate = [b""] * rows, collate
+        # A batch's values are kept as one object: a small sample would not be worth its own.
+        self._blocks, self._collate = [b""] * rows, collate
+        self._starts, self._ends = array("q", [0]) * rows, array("q", [0]) * rows
         self._forms: list[Form] = [()] * rows
         self._known: dict[Form, Form] = {}  # samples of one shape share their form
 
@@ -99,11 +102,15 @@ class Packed:
         return sum(len(form[0]) + len(values) for form, values in packed)
 
     def put(self, rows: list[int], packed: list[tuple[Form, bytes]]) -> None:
-        for row, (form, self._values[row]) in zip(rows, packed):
+        block, end = b"".join(values for _, values in packed), 0
+        for row, (form, values) in zip(rows, packed):
+            self._blocks[row], self._starts[row] = block, end
+            self._ends[row] = end = end + len(values)
             self._forms[row] = self._known.setdefault(form, form)
 
     def _at(self, rows: list[int]) -> list[tuple[Form, bytes]]:
-        return [(self._forms[row], self._values[row]) for row in rows]
+        blocks, starts, ends = self._blocks, self._starts, self._ends
+        return [(self._forms[row], blocks[row][starts[row] : ends[row]]) for row in rows]
 
     def holds(self, rows: list[int], samples: list[Any]) -> bool:
         return pack_each(samples) == self._at(rows)

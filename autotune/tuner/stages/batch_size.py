@@ -49,7 +49,8 @@ def _time_sizes(
         required = space.must_change and not sizes
         if not required and not trials.affords(until if sizes else first_until, settings, settings):
             if not sizes and not refusals:
-                refusals.append("no other batch size was tried, for lack of time. Raise the budget")
+                refusals.append("no other batch size was tried, for lack of time")
+                trials.context.wanted_s.append(trials.context.budget.total_s)
             break
         enough = idle >= _MOST_IDLE_SIZES or settings.batch_scale > most_scale
         if enough and not required and "batch_size" not in space.limits:
@@ -161,5 +162,6 @@ def tune_batch_size(trials: Trials, same: Settings, until: float) -> BatchChoice
             f"search.{name}: changes the samples per update, and that was not cleared: "
             f"{'; '.join(choice.refusals) or 'it does not fit in memory'}. "
             "Put it under `baseline` if you train with it, or set `learning_check: false`."
+            + (f" {context.budget.advice(context.wanted_s)}" if context.wanted_s else "")
         )
     return choice

@@ -4,7 +4,6 @@ from autotune.diagnosis.findings import is_overhead
 from autotune.errors import Cause
 from autotune.records import Timing
 from autotune.settings import Settings
-from autotune.tuner.budget import budget_of
 from autotune.tuner.trials import Trials
 
 _COLD_COMPILER_S = 30  # a machine's first compilation builds the compiler's headers
@@ -59,14 +58,15 @@ def tune_compile(trials: Trials, best: Settings, until: float, first_until: floa
     context, first = trials.context, True
 
     def untimed(mode: str, cause: str, more_s: float) -> None:
-        budget = budget_of(context.budget.total_s + _GUESS_ERROR * more_s)
-        context.note(f"`compile: {mode}` was not timed: {cause}. A budget of {budget} should do.")
+        context.wanted_s.append(_GUESS_ERROR * more_s)
+        context.note(f"`compile: {mode}` was not timed: {cause}.")
 
     for mode in _modes(trials):
         candidate = trials.space.offered(best, compile=mode)
         if mode == best.compile or not candidate or not _is_worth_trying(trials, best, mode):
             continue
         left_s = context.budget.left_s(first_until if first else until) - context.runner.start_s
+        left_s -= trials.costs.check_s(candidate)
         guess_s = trials.costs.measure_s(candidate)
         needed_s = guess_s / _GUESS_ERROR if first else guess_s * _GUESS_ERROR
         if candidate not in trials.history and left_s < needed_s:

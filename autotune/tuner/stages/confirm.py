@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from itertools import permutations
 
 from autotune import stats
+from autotune.diagnosis.findings import is_overhead
+from autotune.records import Timing
 from autotune.settings import Settings
 from autotune.tuned import Measured
 from autotune.tuner.budget import OVERTIME
@@ -15,6 +17,7 @@ FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 3, 5, 16
 _PRECISION = 1.04  # an interval's upper end over its middle, at which it is narrow enough
 _LEAST_LEAD = 1.02  # less is not worth a change to the user's job
 _LARGE_LEAD = 1.1  # too large to give up for want of rounds
+_COPIES, _STARTING = 3, 0.1  # a second process needs room for so many jobs, and this of the budget
 _CLEAR_LEAD = 1.2  # beyond what noise does to one measurement of each side
 
 
@@ -24,7 +27,7 @@ class Confirmation:
     def __init__(self, trials: Trials) -> None:
         self._trials, self._baseline = trials, trials.space.baseline
         self._rates: dict[Hashable, list[float]] = {}
-        self.rounds = 0
+        self.rounds = self.spoiled_rounds = 0
 
     @property
     def confirmed(self) -> bool:
@@ -43,7 +46,10 @@ class Confirmation:
 
     def _rates_of(self, settings: Settings) -> list[float]:
         fair = self._rates.get(key(settings), [])
-        return fair if len(fair) >= FEWEST_ROUNDS else [self._trials.history.rate(settings)]
+        if len(fair) >= FEWEST_ROUNDS:
+            return fair
+        sound = self._trials.timer.disturbance.usual_rate(settings)
+        return [sound or self._trials.history.rate(settings)]
 
     def ratio(self, settings: Settings, over: Settings) -> stats.Estimate:
         return stats.ratio(self._rates_of(settings), self._rates_of(over))
@@ -91,13 +97,26 @@ def _short(value: float) -> float:
     return float(f"{value:.5g}")
 
 
+def _needs_fresh_baseline(trials: Trials) -> bool:
+    """A process that has compiled runs Python-bound code more slowly than a plain script does."""
+    facts, context = trials.space.facts, trials.context
+    plain = facts.baseline.compile == "none" and facts.baseline.cache == "none"
+    fits = _COPIES * facts.timing.usage.memory_bytes < facts.free_bytes
+    soon = context.runner.start_s < _STARTING * context.budget.total_s
+    apart = plain and fits and soon and not facts.supports.is_script
+    return apart and trials.costs.has_compiled and is_overhead(facts, facts.split)
+
+
 def confirm(
     trials: Trials, finalists: list[Settings], until: float, ample_rounds: int = _MOST_ROUNDS
 ) -> Confirmation:
     """It runs past `until` only where the result would stay open."""
     budget, baseline, result = trials.context.budget, trials.space.baseline, Confirmation(trials)
     sides = list({key(side): side for side in (*finalists, baseline)}.values())
-    while result.rounds < _MOST_ROUNDS and not result.is_precise(sides):
+    apart = len(sides) > 1 and _needs_fresh_baseline(trials)
+    if apart:  # a new process is slow until its memory is paged in
+        apart = isinstance(trials.timer.measure(baseline, apart=True), Timing)
+    while result.rounds + result.spoiled_rounds < _MOST_ROUNDS and not result.is_precise(sides):
         in_doubt = any(result.leads_in_doubt(*pair) for pair in permutations(sides, 2))
         is_open = in_doubt or not result.confirmed
         if not is_open and result.rounds >= ample_rounds:
@@ -106,9 +125,15 @@ def confirm(
         if not trials.affords(deadline, *sides * max(1, FEWEST_ROUNDS - result.rounds)):
             break
         sides.reverse()
-        rates = {side: rate for side in sides if (rate := trials.timer.again(side))}
+        rates, spoiled = {}, False
+        for side in sides:
+            if rate := trials.timer.again(side, apart and side == baseline):
+                rates[side], spoiled = rate, spoiled or trials.timer.spoiled
         if baseline not in rates:
             break
-        result.add_round(rates)
+        if spoiled:
+            result.spoiled_rounds += 1
+        else:
+            result.add_round(rates)
         sides = list(rates)
     return result

@@ -153,12 +153,14 @@ def explore(trials: Trials, best: Settings, until: float) -> Settings:
 def second_look(trials: Trials, best: Settings, until: float) -> Settings:
     """Times the runners-up again, since most lost on one measurement."""
     history = trials.history
-    ran = (trial.settings for trial in history.trials if trial.status == "ok")
+    spoiled = trials.timer.spoiled_settings
+    timed = (trial for trial in history.trials if history.works(trial.settings))
+    ran = (trial.settings for trial in timed if trial.status == "ok" or trial.settings in spoiled)
     others = [s for s in ran if s.only(_OWN_STAGES) == best.only(_OWN_STAGES)]
     for candidate in sorted(
         filter(trials.space.holds_pins, others), key=history.rate, reverse=True
     ):
-        near = history.rate(candidate) > _WITHIN_REACH * history.rate(best)
+        near = candidate in spoiled or history.rate(candidate) > _WITHIN_REACH * history.rate(best)
         if near and key(candidate) != key(best) and trials.affords(until, candidate, best):
             history.paired(candidate, best).clear()
             trials.time_pair(candidate, best)

@@ -5,7 +5,6 @@ from autotune.checks.learning import Refusal
 from autotune.probes import questions
 from autotune.records import Curve, Failure
 from autotune.settings import Settings
-from autotune.tuner.budget import budget_of
 from autotune.tuner.trials import Trials
 
 PARTIAL_LIMIT = 2  # a check of part of the job clears no larger a factor: early losses look alike
@@ -30,10 +29,11 @@ class LearningRuns:
         usual = max(_USUAL_EPOCHS * (setup.epoch_samples or 0), _USUAL_UPDATES * self._update)
         self.samples = max(0, min(job or usual, affordable))
         self.whole = self.samples == job
-        needed_s = _RUNS * (job or _USUAL_UPDATES * self._update) / self._rate(reference)
-        self._advice = (
-            f"A budget of {budget_of(self._context.budget.total_s + 2 * needed_s)} should do"
-        )
+        self._needed_s = _RUNS * (job or _USUAL_UPDATES * self._update) / self._rate(reference)
+
+    def _lacks_time(self, text: str) -> str:
+        self._context.wanted_s.append(2 * self._needed_s)
+        return text
 
     def _rate(self, settings: Settings) -> float:
         """A cache that was timed on part of the dataset would have to fill as the runs go."""
@@ -49,7 +49,7 @@ class LearningRuns:
         if few_rows and not self._context.config.validation:
             return "no rows can be held out of this dataset. Give a `validation` dataset"
         if not self.whole and self.samples < _FEWEST_UPDATES * PARTIAL_LIMIT * self._update:
-            return f"there was no time for the learning check. {self._advice}"
+            return self._lacks_time("there was no time for the learning check")
         if not self.whole and not 1 / PARTIAL_LIMIT <= settings.batch_scale <= PARTIAL_LIMIT:
             return "a check of part of the job allows at most twice your batch size"
         return ""
@@ -60,7 +60,7 @@ class LearningRuns:
         part, advice = "", "Give `epochs` or `max_updates` to allow more"
         if job := self._space.job_samples:
             part = f" ({100 * self.samples / job:.2g}% of the job)"
-            advice = f"{self._advice} for all of it"
+            advice = self._lacks_time("There was no time for all of it")
         return (
             f"The learning check covered {self.samples:,} samples{part}, so the batch could at "
             f"most double. {advice}."
@@ -91,4 +91,4 @@ class LearningRuns:
         verdict = learning.judge(
             self._train, self._reference, rivals, tolerance, whole=self.whole, seeds=seeds
         )
-        return verdict or Refusal(f"there was no time to check it. {self._advice}")
+        return verdict or Refusal(self._lacks_time("there was no time to check it"))

@@ -1,0 +1,103 @@
+"""How a script trains today, as far as its text says: the keys of a config."""
+
+import ast
+import re
+from typing import Any
+
+from autotune.cli.constants import UNKNOWN, Constants, last_name
+
+_OPTIMIZERS = "Adadelta|Adafactor|Adagrad|Adam|AdamW|Adamax|ASGD|NAdam|RAdam|RMSprop|Rprop|SGD"
+# Those of torch's that take an output and a target.
+_LOSS_CLASSES = "(BCE|BCEWithLogits|CrossEntropy|Huber|KLDiv|L1|MSE|NLL|PoissonNLL|SmoothL1)Loss"
+_LOSS_FUNCTIONS = r"(binary_)?cross_entropy(_with_logits)?|(huber|l1|mse|nll|smooth_l1)_loss"
+_EPOCHS = ("epochs", "num_epochs", "n_epochs", "max_epochs", "num_train_epochs")
+_BATCH_SIZES = ("per_device_train_batch_size", "train_batch_size", "batch_size")
+_RATES = ("learning_rate", "lr")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and value > 0
+
+
+def reference(factory: str, arguments: dict[str, Any]) -> Any:
+    known = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in arguments.items()
+        if isinstance(value, int | float | str | tuple | list)
+    }
+    return {"factory": factory, "args": known} if known else factory
+
+
+class Habits:
+    def __init__(self, tree: ast.Module) -> None:
+        self.constants = Constants(tree)
+        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+        self._calls = sorted(calls, key=lambda call: (call.lineno, call.col_offset))
+        self._targets = {
+            node.value: ast.unparse(node.targets[0])
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Assign)
+        }
+
+    def calls(self, pattern: str) -> list[ast.Call]:
+        return [call for call in self._calls if re.fullmatch(pattern, last_name(call.func))]
+
+    @property
+    def loop(self) -> str:
+        if self.calls(r"\w*TrainingArguments"):
+            return "transformers"
+        if self.calls("Trainer|LightningCLI") and self.calls("fit|LightningCLI"):
+            return "lightning"
+        several = len({self._targets.get(call) for call in self.calls(_OPTIMIZERS)}) > 1
+        return "own" if several or self.calls("Accelerator") else "autotune"
+
+    def _number(self, given: dict[str, Any], names: tuple[str, ...]) -> Any:
+        """From a call that takes it, or else from whatever has such a name."""
+        for call in self.calls(r"\w*TrainingArguments|Trainer"):
+            given = self.constants.arguments(call, []) | given
+        if stated := [given[name] for name in names if name in given]:
+            return stated[0] if _is_number(stated[0]) else None
+        spellings = (spelt for name in names for spelt in (name, name.upper()))
+        return next(filter(_is_number, map(self.constants.named, spellings)), None)
+
+    def _training_loader(self) -> dict[str, Any]:
+        def trains(call: ast.Call) -> tuple[bool, bool]:
+            words = self._targets.get(call, "") + "".join(map(ast.unparse, call.args[:1]))
+            return "train" in words.lower(), "shuffle=True" in ast.unparse(call)
+
+        loaders = self.calls("DataLoader")
+        positional = ["dataset", "batch_size", "shuffle"]
+        return self.constants.arguments(max(loaders, key=trains), positional) if loaders else {}
+
+    def _optimizer(self) -> tuple[str, dict[str, Any]]:
+        calls = self.calls(_OPTIMIZERS)
+        if len(calls) != 1:
+            return "", {}
+        return last_name(calls[0].func), self.constants.arguments(calls[0], ["params", "lr"])
+
+    def baseline(self) -> dict[str, Any]:
+        loader, (_, optimizer) = self._training_loader(), self._optimizer()
+        found = {
+            "batch_size": self._number(loader, _BATCH_SIZES),
+            "lr": self._number(optimizer, _RATES),
+            "num_workers": loader.get("num_workers"),
+        }
+        return {name: value for name, value in found.items() if _is_number(value)}
+
+    def optimizer(self) -> Any:
+        name, given = self._optimizer()
+        own = {key: value for key, value in given.items() if key not in ("params", "lr")}
+        return name and reference(f"torch.optim:{name}", own)
+
+    def loss(self) -> Any:
+        """Only where the script uses one kind, since a sum of several needs a step."""
+        calls = self.calls(f"{_LOSS_CLASSES}|{_LOSS_FUNCTIONS}")
+        if len({last_name(call.func) for call in calls}) != 1:
+            return None
+        name, given = last_name(calls[0].func), self.constants.arguments(calls[0], [])
+        module = "torch.nn" if name[0].isupper() else "torch.nn.functional"
+        return None if UNKNOWN in given.values() else reference(f"{module}:{name}", given)
+
+    def epochs(self) -> int | None:
+        epochs = self._number({}, _EPOCHS)
+        return int(epochs) if epochs and epochs == int(epochs) else None

@@ -1,0 +1,47 @@
+"""Quicker forms of a trace's float32 matrix products on a CPU, by their size alone."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.machine import resources
+from autotune.runtime import private
+
+# In multiplications: what takes about as long as a call into BLAS, and what repays one into oneDNN.
+_SMALL, _LARGE = 2**16, 2**21
+_LEAST_SIDE = 32  # a narrower matrix cannot fill oneDNN's registers
+
+
+@functools.cache
+def _onednn_is_faster() -> bool:
+    """On AMD's processors MKL leaves AVX-512 unused, and oneDNN does not."""
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and "AMD" in resources.cpu_name() and torch.backends.mkl.is_available()
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
+    if not (left.is_cpu and left.dtype == torch.float32):
+        return NotImplemented
+    sizes = (*left.shape, right.shape[1])
+    if min(sizes) == 1 and math.prod(sizes) <= _SMALL:  # as a sum, it joins the next kernel
+        product = (left[:, :, None] * right[None]).sum(1)
+        return product if bias is None else product + bias
+    linear = private.onednn_linear()
+    large = min(sizes) >= _LEAST_SIDE and math.prod(sizes) >= _LARGE
+    if not (large and linear and _onednn_is_faster()):
+        return NotImplemented
+    product = linear(left.contiguous(), right.t().contiguous(), None, "none", [], "")
+    return product if bias is None else product + bias
+
+
+def _sum(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
+    return NotImplemented if factors else _product(left, right, bias)
+
+
+DECOMPOSITIONS: dict[Any, Any] = {
+    torch.ops.aten.mm.default: _product,
+    torch.ops.aten.addmm.default: _sum,
+}

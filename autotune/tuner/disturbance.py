@@ -1,0 +1,33 @@
+"""Tells the measurements that other work on the machine has spoiled."""
+
+import statistics
+from collections.abc import Hashable
+
+from autotune.records import BUSY, Facts, Timing
+from autotune.settings import Settings
+from autotune.tuner.history import key
+
+# Of the usual speed. Other load that can be seen is to blame for less; a virtual machine's
+# neighbours cannot be seen, but noise alone never takes half.
+_SLOWED, _COLLAPSED = 0.8, 0.5
+
+
+class Disturbance:
+    def __init__(self, facts: Facts) -> None:
+        self._usual_load = facts.other_load
+        self._sound: dict[Hashable, list[float]] = {
+            key(facts.baseline): [facts.timing.samples_per_s]
+        }
+
+    def usual_rate(self, settings: Settings) -> float | None:
+        rates = self._sound.get(key(settings))
+        return statistics.median(rates) if rates else None
+
+    def spoils(self, settings: Settings, timing: Timing) -> bool:
+        """A sound measurement is remembered."""
+        usual, rate = self.usual_rate(settings), timing.samples_per_s
+        crowded = timing.usage.other_load > self._usual_load + BUSY
+        if crowded if usual is None else rate < (_SLOWED if crowded else _COLLAPSED) * usual:
+            return True
+        self._sound.setdefault(key(settings), []).append(rate)
+        return False

@@ -1,0 +1,74 @@
+"""Plain scripts' whole wall clock, start-up included: under `python`, and `autotune run` twice.
+
+    python benchmarks/scripts.py [NAME ...]
+
+Each script starts in an empty folder with an empty compiler cache. `python` runs before and after,
+and its time is the mean. Watching is the cost of `run` with a tuned file that changes nothing:
+short stretches of one loop, with the seams attached and without, in turns.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean, median
+
+import contest
+
+SCRIPTS = Path(__file__).resolve().parent.parent / "examples" / "scripts"
+WATCHING_ROUNDS = 150
+
+
+def race(name: str) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": folder, "AUTOTUNE_CACHE_DIR": folder}
+
+        def timed(*start: str) -> tuple[float, str]:
+            command, began = [sys.executable, *start, SCRIPTS / f"{name}.py"], time.perf_counter()
+            printed = subprocess.check_output(command, cwd=folder, env=environment, text=True)
+            return time.perf_counter() - began, printed.split()[-1]
+
+        tuned = ("-m", "autotune", "run")
+        before, first, second, after = timed(), timed(*tuned), timed(*tuned), timed()
+    plain_s = fmean((before[0], after[0]))
+    cells = [f"{seconds:.1f} s, {plain_s / seconds:.2f}x" for seconds, _ in (first, second)]
+    losses = ", ".join(loss for _, loss in (before, first, second))
+    return [f"`{name}.py`", f"{plain_s:.1f} s", *cells, losses]
+
+
+def watching() -> float:
+    """On the smallest model, where it shows most."""
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    from autotune.attach.seams import Seams
+    from autotune.probes.script import vetting
+
+    torch.set_num_threads(1)
+    job = contest.Job(contest.CONFIGS / "tabular_mlp.yaml")
+    model, rows = job.make_model(), TensorDataset(*job.make_dataset()[:3200])
+
+    def epoch_s() -> float:
+        optimizer, began = torch.optim.Adam(model.parameters()), time.perf_counter()
+        for batch in DataLoader(rows, 32, shuffle=True):
+            optimizer.zero_grad()
+            job.step(model, batch).backward()
+            optimizer.step()
+        return time.perf_counter() - began
+
+    costs = []
+    for _ in range(WATCHING_ROUNDS):
+        plain_s, seams = epoch_s(), Seams(vetting.vet)
+        seams.loaders.may_change = False
+        costs.append(epoch_s() / plain_s - 1)
+        seams.close()
+    return median(costs)
+
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or sorted(path.stem for path in SCRIPTS.glob("*.py"))
+    header = ["Script", "`python`", "First `run`", "Second `run`", "Last loss of each"]
+    print(contest.markdown(header, [race(name) for name in names]))
+    print(f"Watching costs {contest.isolated(watching):.1%} of a step.")
