@@ -73,7 +73,7 @@ def test_budgets(load, budget, seconds):
         ("baseline: {device: gpu}", ["baseline.device", "cuda:N", "'gpu'"]),
         ("baseline: 32", ["baseline", "`key: value`"]),
         ("search: {workers: [0, 2]}", ["search.workers", "`num_workers`"]),
-        ("search: {cache: [none, disk]}", ["search.cache", "'memory'", "'disk'"]),
+        ("search: {cache: [none, tape]}", ["search.cache", "'memory'", "'tape'"]),
         ("search: {cache: []}", ["search", "`cache` has no values"]),
         ("search: {lr: [0.1, 0.2]}", ["`lr` follows the batch size", "lr_scaling"]),
         ("loader: {shufle: true}", ["loader.shufle", "`shuffle`"]),

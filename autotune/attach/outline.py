@@ -179,7 +179,8 @@ class _Scope:
                 (named,) = _placed(f"{_LOSS} = None", line)
                 named.value = copy.copy(loss)
                 vars(loss).update(id=_LOSS, ctx=ast.Load())
-                loss.__class__ = ast.Name  # in place, wherever it sits in the line
+                renamed: ast.expr = loss
+                renamed.__class__ = ast.Name  # in place, wherever it sits in the line
                 body.insert(body.index(line), named)
                 self._sinks.append((_LOSS, path))
 

@@ -128,7 +128,7 @@ class Steps:
 
         def timed(plain: Any, loss: Any, arguments: Any, named: Any) -> None:
             if self._inside or not (patches.active and clock.is_trainer()):
-                return plain(loss, *arguments, **named)  # type: ignore[no-any-return]
+                return plain(loss, *arguments, **named)
             if clock.on_backward and isinstance(loss, Tensor):
                 clock.on_backward(loss)
             pending, self._pending, self._inside = self._pending, None, True
@@ -147,7 +147,7 @@ class Steps:
 
         def backward(loss: Tensor, *arguments: Any, **named: Any) -> None:
             if is_compiling():
-                return of_tensor(loss, *arguments, **named)  # type: ignore[no-any-return]
+                return of_tensor(loss, *arguments, **named)
             return timed(of_tensor, loss, arguments, named)
 
         def autograd_backward(tensors: Any, *arguments: Any, **named: Any) -> None:

@@ -24,7 +24,8 @@ _TOLERANCE = 0.01  # of the update
 
 
 def _subclasses(kind: type) -> list[type]:
-    return [each for inner in kind.__subclasses__() for each in (inner, *_subclasses(inner))]
+    children: list[type] = kind.__subclasses__()
+    return [each for inner in children for each in (inner, *_subclasses(inner))]
 
 
 def _miniature(optimizer: Optimizer) -> Optimizer:

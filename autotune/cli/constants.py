@@ -61,7 +61,7 @@ class Constants:
         if name := last_name(node):
             return self.named(name, depth)
         try:
-            return ast.literal_eval(node)  # type: ignore[arg-type]
+            return ast.literal_eval(node)
         except (ValueError, TypeError):
             return UNKNOWN
 

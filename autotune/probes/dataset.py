@@ -85,6 +85,7 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
             loader.collate_fn(some if loader.batch_sampler else some[0])
 
     # The first read may open files or fill in attributes.
+    open_before = file_positions().keys()
     first = next(samples(keys))
     on_device = any(not tensor.is_cpu for tensor in tree.tensors(first))
     collate([first])
@@ -95,6 +96,8 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
         generators.global_states(),
         file_positions(),
     )
+
+    positions = {number: at for number, at in positions.items() if number in open_before}
 
     sizes: list[int] = []
     early: list[bytes | None] = []

@@ -100,8 +100,8 @@ def _time(
 def _warm_run(workload: Workload, settings: Settings, data: Any) -> Run:
     """A small model on a CPU stays ready for the next trial with the same step, while it is young.
 
-    Many steps on the same few batches leave denormal numbers in the optimizer's state, which slow
-    it down as no fresh script is. A compiled step stays, since it is dear to set up again.
+    One that has trained for long need not run at a fresh script's speed: its optimizer's state can
+    fill with denormal numbers. A compiled step stays, since it is dear to set up again.
     """
     loader_side = dict.fromkeys(LOADING)
     key = ("run", *(settings.model_dump() | loader_side).values())

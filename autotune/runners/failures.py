@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import traceback
 from dataclasses import replace
 from itertools import takewhile
@@ -12,8 +13,9 @@ import torch
 
 from autotune.errors import Cause, ConfigError, Rejected, WorkloadError
 from autotune.records import Failure, FailureKind
-from autotune.runtime import source
+from autotune.runtime import private, source
 
+_BUS_ERROR = -getattr(signal, "SIGBUS", 7)  # as an exit code
 _TORCH = os.path.dirname(torch.__file__)
 _HELPERS = (_TORCH, os.path.dirname(np.__file__), os.path.dirname(os.__file__) + os.sep + "pickle")
 _JOB = tuple(os.path.join(_TORCH, part) for part in ("nn", "optim", "autograd", "amp", "utils"))
@@ -59,6 +61,8 @@ def classify(error: BaseException, in_worker: str = "") -> Failure:
     if line := source.failing_line(error):
         reason = f"{line} raised {reason}"
     text = f"{type(error).__name__}: {error} {error.__cause__ or ''}"
+    if _BUS_ERROR in private.worker_exit_codes(error):  # which PyTorch does not always say
+        text += " Bus error"
     if in_worker:
         reason, text = f"a worker could not send its batch: {in_worker:.200}", f"{in_worker} {text}"
     for pattern, kind, cause in _CAUSES:

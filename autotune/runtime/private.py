@@ -2,6 +2,7 @@
 
 import functools
 import os
+import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -193,3 +194,10 @@ def set_workers_dataset(dataset: Any) -> None:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def worker_exit_codes(error: BaseException) -> list[int]:
+    """Of the workers whose death a DataLoader's error reports."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    ours = (frame for frame in frames if frame.f_code.co_name == "_try_get_data")
+    return [w.exitcode for frame in ours for w in frame.f_locals.get("failed_workers", ())]

@@ -33,4 +33,4 @@ class Ranks:
             changes, self.following = json.loads(self._store.get(str(self._step)))
         except RuntimeError:  # rank 0 has gone
             changes, self.following = None, False
-        return changes  # type: ignore[no-any-return]
+        return changes

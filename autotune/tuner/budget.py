@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 _WINDOWS = 180  # about so many measurements fit in a budget
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 0.2, 1.5  # noise rules below, and nothing is gained above
-_AMPLE_BATCHES, _AMPLE_S = 200, 1 / 3  # a measurement that has both is long enough
+_AMPLE_BATCHES, _AMPLE_S = 60, 0.2  # a measurement that has both is long enough
 _LEAST_PATIENCE_S = 60.0
 OVERTIME = 1.1  # of the budget, for work without which the result would stay open
 

@@ -236,7 +236,7 @@ class Trials:
         name = space.sole_change(trial.settings, best)
         if trial.cause in (Cause.UNRECORDABLE, Cause.FAILED_CAPTURE) and trial.settings.cuda_graph:
             name = name or "cuda_graph"
-        if name:
+        if name and getattr(trial.settings, name) != getattr(space.baseline, name):  # which runs
             value = getattr(trial.settings, name)
             space.ban(name, value)
             if name != "compile" or trial.status != "timeout":  # which that stage explains

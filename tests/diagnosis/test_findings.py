@@ -28,7 +28,13 @@ RANDOM = DataFacts(no_cache="random", random=True, sample_s=0.0014)
     ("split", "facts", "settings", "bottleneck", "words"),
     [
         (DATA, {"data": replace(RANDOM, worker_cores=1)}, {}, "data", "share one core of the 4"),
-        (DATA, {"data": DataFacts(file_bytes=204_800)}, {}, "data", "200 KiB.*Cache.*up to 10.0x"),
+        (
+            DATA,
+            {"data": DataFacts(file_bytes=204_800, sample_s=1e-3)},
+            {},
+            "data",
+            "200 KiB.*cache: memory.*10(.0)?x",
+        ),
         (
             DATA,
             {"data": replace(RANDOM, hot_lines=(("a.py:7", 0.8),))},
@@ -60,7 +66,7 @@ RANDOM = DataFacts(no_cache="random", random=True, sample_s=0.0014)
             {"timing": Timing(1, usage=Usage(other_load=0.6))},
             {},
             "compute",
-            "num_threads: 1",
+            "`num_threads` to 1",
         ),
         (HEAVY, {}, {"num_threads": 16}, "compute", "16 threads on 4 usable cores"),
         (HEAVY, {}, {"autocast": "bf16"}, "compute", "emulates autocast"),

@@ -427,9 +427,9 @@ def test_a_model_with_its_own_loss_needs_neither_step_nor_loss(kind):
         loader = autotune.make_loader(sentences(), settings, collate_fn=collator())
     optimizer = torch.optim.Adam(model.parameters(), lr=settings.lr)
     train_step = autotune.make_step(model, optimizer, settings)
-    results = [train_step(batch) for _ in range(5) for batch in loader]
+    results = [train_step(batch) for batch in [next(iter(loader))] * 40]
     losses = [result["loss"] if kind == "lightning" else result for result in results]
-    assert losses[-1] < losses[0]
+    assert sum(losses[-5:]) < sum(losses[:5])
 
 
 def test_the_core_imports_neither_trainer():

@@ -377,7 +377,7 @@ def test_page_shows_code_as_code_and_a_scripts_timeline():
     before = replace(result.before, timeline={"forward": 0.25, "evaluation": 0.75})
     page = html.page(replace(result, before=before, edits=[]), "tuned.yaml")
     assert "Use <code>cache: &lt;none&gt;</code>." in page
-    assert re.search(r"(?s)evaluation</td>.*6.0 ms.*75 %", page)
+    assert re.search(r"(?s)evaluation</td>.*6 ms.*75 %", page)
 
 
 def test_page_survives_a_run_that_diverged():

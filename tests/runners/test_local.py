@@ -112,7 +112,7 @@ def test_a_fault_is_named_and_the_next_trial_runs(runner, monkeypatch, settings,
     if "GiB that" in words:
         monkeypatch.setattr(runner, "_memory_limit", 0.9 * 2**30)
     failure = timed(runner, 1.5 if kind == "timeout" else 120, **settings)
-    assert failure.kind == kind and words in failure.reason
+    assert failure.kind == kind and words in failure.reason, failure
     monkeypatch.undo()
     assert isinstance(timed(runner), Timing)
 

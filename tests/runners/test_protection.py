@@ -18,7 +18,8 @@ from autotune import ConfigError, Settings
 from autotune.probes import questions
 from autotune.records import Timing
 from autotune.runners.local import LocalRunner
-from autotune.tuner.journal import Journal, sole_writer
+from autotune.tuner.journal import Journal
+from autotune.tuner.lock import sole_writer
 
 OLD = b"a week of training"
 NAMES = [

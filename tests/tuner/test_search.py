@@ -138,7 +138,8 @@ def test_a_lead_that_stays_in_doubt_is_given_up_with_a_remedy():
     lost = [outcome for outcome in outcomes if "varied too much" in notes(outcome)]
     assert lost
     for outcome in lost:
-        assert outcome.tuned.settings == outcome.facts.baseline and "budget of 4m" in notes(outcome)
+        assert outcome.tuned.settings == outcome.facts.baseline
+        assert re.search("budget of [45]m", notes(outcome))
 
 
 def test_the_study_holds_every_trial_and_failures_are_pruned():

@@ -2,6 +2,7 @@
 
 import hashlib
 import statistics
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,11 +103,11 @@ def describe(seams: Seams, model: Model) -> Setup:
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         gpu |= {"gpu_uuid": process.gpu_uuid(device), "gpu_room_bytes": free}
         gpu["gpu_capability"] = torch.cuda.get_device_capability(device)
-    sized = loader and loader.can_change and hasattr(loader.dataset, "__len__")
+    dataset = loader.dataset if loader and loader.can_change else None
     return Setup(
         identity=identity(seams, model),
         implied={**implied, "device": device.type},
-        rows=len(loader.dataset) if loader and sized else None,
+        rows=len(dataset) if isinstance(dataset, Sized) else None,
         own_batches=True,
         cpu_precisions=private.cpu_precisions(),
         threads=seams.own_threads,

@@ -36,7 +36,8 @@ class Sampler:
     """A signal waits for a call into C to end, so a sample counts for the time since the last."""
 
     def __init__(self) -> None:
-        self._phases, self._lines = Counter[str](), Counter[tuple[str, int, str]]()
+        self._phases: Any = Counter()  # seconds, as in the next
+        self._lines: Any = Counter()
         self._phase, self._last = "rest", time.perf_counter()
         self._handler: Any = None
         free = hasattr(signal, "setitimer") and signal.getsignal(signal.SIGALRM) == signal.SIG_DFL

@@ -92,7 +92,7 @@ class FullCache:
     def wait_s(self, work_s: float, batches_per_step: float) -> float | None:
         """None if the wait that was measured stands."""
         watched = self._seams.loaders.training
-        reader, loader = watched and watched.reader, watched and watched.loader()
+        reader, loader = (watched.reader, watched.loader()) if watched else (None, None)
         if not reader or loader is None or not reader.is_filling:
             return None
         mode, workers = reader.settings.cache, reader.settings.active_workers

@@ -12,6 +12,7 @@ from autotune.runtime import private
 
 # In multiplications: what takes about as long as a call into BLAS, and what repays one into oneDNN.
 _SMALL, _LARGE = 2**16, 2**21
+NAMESPACE = "autotune"  # of the operator that stands for `mkldnn`'s
 _LEAST_SIDE = 32  # a narrower matrix cannot fill oneDNN's registers
 
 
@@ -22,6 +23,20 @@ def _onednn_is_faster() -> bool:
     return wide and "AMD" in resources.cpu_name() and torch.backends.mkl.is_available()
 
 
+@functools.cache
+def _onednn_linear() -> Any:
+    """Under a name of ours, since Inductor takes oneDNN's own only with constant weights."""
+    name = f"{NAMESPACE}::_linear_pointwise"
+    operator = private.onednn_linear()
+    if operator is None:
+        return None
+    arguments = "Tensor x, Tensor w, Tensor? bias, str then, Scalar?[] scalars, str? algorithm"
+    torch.library.define(name, f"({arguments}) -> Tensor")
+    torch.library.impl(name, "cpu", operator)
+    torch.library.register_fake(name, lambda x, w, *_: x.new_empty(len(x), len(w)))
+    return getattr(torch.ops, NAMESPACE)._linear_pointwise.default
+
+
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
     if not (left.is_cpu and left.dtype == torch.float32):
         return NotImplemented
@@ -29,9 +44,8 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
     if min(sizes) == 1 and math.prod(sizes) <= _SMALL:  # as a sum, it joins the next kernel
         product = (left[:, :, None] * right[None]).sum(1)
         return product if bias is None else product + bias
-    linear = private.onednn_linear()
     large = min(sizes) >= _LEAST_SIDE and math.prod(sizes) >= _LARGE
-    if not (large and linear and _onednn_is_faster()):
+    if not (large and _onednn_is_faster() and (linear := _onednn_linear())):
         return NotImplemented
     product = linear(left.contiguous(), right.t().contiguous(), None, "none", [], "")
     return product if bias is None else product + bias

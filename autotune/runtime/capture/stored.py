@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
+from autotune.runtime.capture import products
+
 Kernels = Callable[[list[torch.Tensor]], Any]
 _DEVELOPMENT_AIDS = ("get_args", "benchmark_compiled_module")
 
@@ -44,6 +46,8 @@ def _standalone(module: dict[str, Any]) -> str | None:
 
     class Direct(ast.NodeTransformer):
         def visit_Attribute(self, node: ast.Attribute) -> Any:
+            if ast.unparse(node) == f"torch.ops.{products.NAMESPACE}":
+                return ast.Attribute(node.value, "mkldnn")
             external = isinstance(node.value, ast.Name) and node.value.id == "extern_kernels"
             if external and getattr(module["extern_kernels"], node.attr) is getattr(
                 torch, node.attr, None

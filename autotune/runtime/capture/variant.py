@@ -66,4 +66,4 @@ class Variant:
         run: Any = GraphModule(module, graph).forward
         if self.autocast != "none":
             run = torch.autocast(device.type, DTYPES[self.autocast], cache_enabled=False)(run)
-        return run  # type: ignore[no-any-return]
+        return run

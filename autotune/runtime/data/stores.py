@@ -62,8 +62,9 @@ def pack(sample: Any, set_aside: Callable[[pickle.PickleBuffer], Any] | None = N
             if not packer.fast:
                 raise
             _cyclic.add(type(sample))
-    for buffer in buffers if set_aside else ():
-        set_aside(buffer)
+    if set_aside:
+        for buffer in buffers:
+            set_aside(buffer)
     return file.getvalue()
 
 

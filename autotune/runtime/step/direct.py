@@ -32,7 +32,7 @@ class OptimizerSnapshot:
         self._optimizer = optimizer
         self._groups, self._state = optimizer.param_groups, optimizer.state
         lists = [group["params"] for group in self._groups]
-        views = [self._groups, self._state.values(), _Parameters(self._groups), *lists]
+        views: list[Any] = [self._groups, self._state.values(), _Parameters(self._groups), *lists]
         self._snapshot = Snapshot([*views, *(state.values() for state in self._state.values())])
         tensors = optimizers.parameters(optimizer)
         self.active = [p for p in tensors if p.grad is not None]

@@ -24,6 +24,8 @@ def _is_worth_trying(trials: Trials, best: Settings, mode: str) -> bool:
         return False  # it waits for data
     if mode == "max-autotune":
         return best.on_cuda and best.compile != "none"
+    if best.compile == "traced" and not best.on_cuda:
+        return False  # the same kernels, with more Python round them
     # torch.compile's guards and autograd cost a small model more than its kernels save.
     return mode == "traced" or best.on_cuda or not is_overhead(facts, facts.split)
 

@@ -98,7 +98,10 @@ def _short(value: float) -> float:
 
 
 def _needs_fresh_baseline(trials: Trials) -> bool:
-    """A process that has compiled runs Python-bound code more slowly than a plain script does."""
+    """A process that has compiled has threads and objects that a plain script has not.
+
+    That can matter to a small step: a second team of OpenMP threads costs it a third of its speed.
+    """
     facts, context = trials.space.facts, trials.context
     plain = facts.baseline.compile == "none" and facts.baseline.cache == "none"
     fits = _COPIES * facts.timing.usage.memory_bytes < facts.free_bytes

@@ -15,5 +15,5 @@ def test_each_form_of_a_product_gives_its_value(sizes, monkeypatch):
         return left @ right, torch.addmm(bias, left, right), torch.addmm(bias, left, right, beta=2)
 
     graph = kernels.trace(function, inputs)
-    assert ("mkldnn" in graph.code) == (rows == 256)
+    assert ("_linear_pointwise" in graph.code) == (rows == 256)
     torch.testing.assert_close(graph(*inputs), function(*inputs), atol=1e-4, rtol=1e-4)

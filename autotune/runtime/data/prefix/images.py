@@ -59,7 +59,7 @@ class _Deferred(Image.Image):
         decode = vars(self).pop("decode")
         del self.origin
         self.__class__ = Image.Image  # type: ignore[assignment]
-        self.im = decode().im
+        self.im = decode().im  # type: ignore[misc]
         return self.load()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -88,9 +88,9 @@ def convert(plain: Any, image: Any, mode: Any = None, *more: Any, **named: Any) 
 
     def decode() -> Image.Image:
         if first is not None:
-            return first  # type: ignore[no-any-return]
+            return first
         with Image.open(io.BytesIO(found) if isinstance(found, bytes) else found[0]) as again:
-            return plain(again, mode)  # type: ignore[no-any-return]
+            return plain(again, mode)
 
     made = _Deferred()
     made._mode, made._size, made.info, made.origin = mode, image.size, info, given
@@ -120,7 +120,7 @@ def load(plain: Any, image: Any) -> Any:
 
     def decode() -> Image.Image:
         plain(image)
-        return image._new(image.im)  # type: ignore[no-any-return]
+        return image._new(image.im)
 
     decoded = _pixels(memo, given, decode)
     if image.tile:
