@@ -11,6 +11,7 @@ from autotune.settings import DERIVED, NUMERICS, Settings
 
 Run = Callable[[questions.Probe[Any]], Any]
 _SHAPE = ("batch_size", "accumulate")
+_FEWEST_SAMPLES, _COMPARED_STEP_S = 4, 0.25  # BatchNorm is erratic with fewer
 _STREAM_S = 1.0  # for which a stream's workers are observed
 
 
@@ -20,6 +21,15 @@ def needs_numerics(baseline: Settings, settings: Settings) -> bool:
 
 def trades_accumulation(baseline: Settings, settings: Settings) -> bool:
     return settings.batch_scale == 1 and settings.accumulate != baseline.accumulate
+
+
+def compared_batch_size(facts: Facts, settings: Settings) -> int:
+    """Slow steps are compared on fewer samples, unless a recording or fp16 needs them all."""
+    size = facts.baseline.batch_size
+    whole = settings.compile != "none" or settings.cuda_graph or settings.autocast == "fp16"
+    if whole or facts.setup.own_batches or not facts.has_slow_steps:
+        return size
+    return min(size, max(_FEWEST_SAMPLES, int(size * _COMPARED_STEP_S / facts.split.total_s)))
 
 
 def _failure(answer: Any) -> Failure | None:
@@ -54,7 +64,13 @@ def _numerics(run: Run, facts: Facts, settings: Settings) -> Failure | None:
     if not needs_numerics(facts.baseline, settings):
         return None
     alike = settings.taking(facts.baseline, _SHAPE + DERIVED)
-    return _failure(run(questions.Compare(alike, facts.baseline, facts.has_slow_steps)))
+    brief, size = facts.has_slow_steps, compared_batch_size(facts, settings)
+    if size < alike.batch_size:
+        sides = alike.replace(batch_size=size), facts.baseline.replace(batch_size=size)
+        answer = run(questions.Compare(*sides, brief))
+        if not isinstance(answer, Failure):  # or else the step may insist on its size
+            return _failure(answer)
+    return _failure(run(questions.Compare(alike, facts.baseline, brief)))
 
 
 _CHECKS = {

@@ -52,21 +52,23 @@ class Constants:
 
     def __init__(self, tree: ast.Module) -> None:
         self._bound: defaultdict[str, list[ast.expr]] = defaultdict(list)
+        self._keyed: defaultdict[str, list[ast.expr]] = defaultdict(list)  # in dictionaries
         for node in ast.walk(tree):
             for name, value in _bindings(node):
                 if name and last_name(value) != name:  # as in `self.lr = lr`
-                    self._bound[name].append(value)
+                    (self._keyed if isinstance(node, ast.Dict) else self._bound)[name].append(value)
 
     def value(self, node: ast.AST, depth: int = 0) -> Any:
         if name := last_name(node):
-            return self.named(name, depth)
+            return self.named(name, depth, isinstance(node, ast.Subscript))
         try:
             return ast.literal_eval(node)
         except (ValueError, TypeError):
             return UNKNOWN
 
-    def named(self, name: str, depth: int = 0) -> Any:
-        nodes = self._bound.get(name, []) if depth < _DEEPEST else []
+    def named(self, name: str, depth: int = 0, keyed: bool = False) -> Any:
+        first, second = (self._keyed, self._bound) if keyed else (self._bound, self._keyed)
+        nodes = (first[name] or second[name]) if depth < _DEEPEST else []
         values = [self.value(node, depth + 1) for node in nodes]
         values = [value for value in values if value is not None] or values
         return values[0] if values and values.count(values[0]) == len(values) else UNKNOWN

@@ -33,6 +33,9 @@ class Habits:
         self.constants = Constants(tree)
         calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
         self._calls = sorted(calls, key=lambda call: (call.lineno, call.col_offset))
+        branches = [node for node in ast.walk(tree) if isinstance(node, ast.If)]
+        branches = [node for node in branches if "__name__" not in ast.unparse(node.test)]
+        self._optional = {node for branch in branches for node in ast.walk(branch)}
         self._targets = {
             node.value: ast.unparse(node.targets[0])
             for node in ast.walk(tree)
@@ -71,7 +74,7 @@ class Habits:
 
     def _optimizer(self) -> tuple[str, dict[str, Any]]:
         calls = self.calls(_OPTIMIZERS)
-        if len(calls) != 1:
+        if len(calls) != 1 or calls[0] in self._optional:
             return "", {}
         return last_name(calls[0].func), self.constants.arguments(calls[0], ["params", "lr"])
 

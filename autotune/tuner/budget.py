@@ -36,7 +36,7 @@ class Budget:
     def advice(self, wanted_s: list[float]) -> str:
         """One budget for all the stages that asked for more time."""
         needed_s = max(self.total_s, self.elapsed_s) + max(wanted_s)
-        return f"A budget of {_budget_of(needed_s)} should do."
+        return f"A budget of {rounded_up(needed_s)} should do."
 
     def window_s(self, batch_s: float = math.inf) -> float:
         """How long one measurement lasts. A quick job need not spend a large budget."""
@@ -44,8 +44,8 @@ class Budget:
         return min(window_s, max(_AMPLE_S, _AMPLE_BATCHES * batch_s))
 
 
-def _budget_of(seconds: float) -> str:
-    """Rounded up, as a config would have it."""
+def rounded_up(seconds: float) -> str:
+    """As a config would have it."""
     if seconds > 7200:
         return f"{math.ceil(seconds / 3600)}h"
     return f"{math.ceil(seconds / 60)}m" if seconds > 60 else f"{math.ceil(seconds / 10) * 10}s"

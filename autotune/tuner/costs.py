@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from autotune.checks.checker import compared_batch_size
 from autotune.records import Facts, Timing
 from autotune.runners.runner import Runner
 from autotune.settings import COMPILED_FOR, IRREVERSIBLE, Settings
@@ -11,7 +12,7 @@ from autotune.tuner.history import History, key
 _FILL_SHARE = 0.08  # of the budget. A cache that takes longer to fill is timed on some rows
 _FEWEST_STEPS = 3  # in a measurement: the warm-up, an epoch's first, and one for the pace
 _BRIEF_STEPS = 2  # the warm-up, and one more
-_CHECK_STEPS, _COMPILED_CHECK_STEPS = 7, 16  # in a numerics check, with building its models
+_CHECK_STEPS, _LEAST_PART = 7, 0.5  # in a numerics check, whose models take time to build too
 _COMPILE_S, _COMPILE_OPERATION_S = 4.0, 0.2  # a guess at a first compilation, from the examples
 _IMPORT_COMPILER_S, _COMPILE_HEADERS_S = 3.0, 15.0  # which only the first one pays
 _GRACE_S, _SLOWDOWN = 4.0, 5  # a timeout allows a pause, and settings that are so much slower
@@ -78,8 +79,10 @@ class Costs:
 
     def check_s(self, settings: Settings) -> float:
         """What checking a winner may take, where that is a part of the budget."""
-        steps = _CHECK_STEPS if settings.compile == "none" else _COMPILED_CHECK_STEPS
-        return steps * self._facts.split.total_s if self._facts.has_slow_steps else 0.0
+        facts = self._facts
+        part = compared_batch_size(facts, settings) / facts.baseline.batch_size
+        steps = _CHECK_STEPS * max(part, _LEAST_PART) * (1 if settings.compile == "none" else 2)
+        return steps * facts.split.total_s if facts.has_slow_steps else 0.0
 
     @property
     def has_compiled(self) -> bool:

@@ -13,6 +13,7 @@ from autotune.records import (
     Facts,
     Failure,
     Setup,
+    StepFacts,
     Timing,
     Trial,
     WorkerFacts,
@@ -23,6 +24,7 @@ from autotune.tuner.context import Context
 _FORK_S, _SPAWN_S = 4.0, 20.0
 _STREAM_S = 1.5  # long enough to see a short stream end
 _EXPERIMENT_BATCHES = 20  # more than any experiment's warm-up and measurement
+_FEW_SAMPLES = 2  # on which a slow step shows its operations
 _CHEAP_BATCH = 0.01  # of the budget: the baseline is then worth timing twice
 
 
@@ -47,13 +49,29 @@ def describe(context: Context) -> tuple[Setup, Settings]:
     return setup, baseline
 
 
+def _is_slow(setup: Setup, settings: Settings, timing: Timing) -> bool:
+    return settings.batch_size * setup.world_size / timing.samples_per_s > SLOW_STEP_S
+
+
+def _time_once(
+    context: Context, setup: Setup, settings: Settings, window_s: float
+) -> Timing | Failure:
+    """Two steps show whether they are so slow that no more are needed."""
+    runner, supports, timeout_s = context.runner, context.runner.supports, context.budget.patience_s
+    if not (settings.num_workers or setup.stream or supports.is_script):
+        timing = runner.run(questions.Time(settings, window_s, brief=True), timeout_s)
+        if isinstance(timing, Failure) or _is_slow(setup, settings, timing):
+            return timing
+    return runner.run(questions.Time(settings, window_s), timeout_s)
+
+
 def _time_baseline(
     context: Context, setup: Setup, data: DataFacts, baseline: Settings, window_s: float
 ) -> list[Trial]:
     """The last trial is the baseline: the user's, or the nearest that fits in memory."""
     trials, settings = [], baseline
     while True:
-        timing = context.runner.run(questions.Time(settings, window_s), context.budget.patience_s)
+        timing = _time_once(context, setup, settings, window_s)
         if isinstance(timing, Timing):
             break
         size = settings.batch_size
@@ -138,12 +156,17 @@ def inspect(
     trials = _time_baseline(context, setup, data, baseline, window_s)
     baseline, timing = trials[-1].settings, trials[-1].timing
     assert timing
-    step = context.require(questions.InspectStep(baseline, profile))
+    brief = _is_slow(setup, baseline, timing) and not profile
+    few = baseline.replace(batch_size=min(baseline.batch_size, _FEW_SAMPLES))
+    step = (
+        context.runner.run(questions.InspectStep(few), context.budget.patience_s) if brief else None
+    )
+    if not isinstance(step, StepFacts):  # which may also be a step that insists on its size
+        step = context.require(questions.InspectStep(baseline, profile))
     if not step.accepts_one:  # then the job as written may fail on its own last batch
         context.require(questions.CheckEdgeBatches(baseline))
     context.stage("Timing the loader and the step apart")
     rate = timing.samples_per_s
-    brief = baseline.batch_size * setup.world_size / rate > SLOW_STEP_S and not profile
     split = context.require(questions.SplitTime(baseline, window_s, rate, brief=brief))
     if split.total_s < _CHEAP_BATCH * context.budget.total_s and not brief:
         # A new process is slow for its first seconds, while its memory is paged in.

@@ -59,6 +59,5 @@ def on_the_fastest(trials: Trials, best: Settings, rate: float) -> None:
     if key(fastest.settings) != key(best) and speed > _VISIBLY_FASTER * max(rate, own):
         label = trials.space.label(fastest.settings, best)
         trials.context.note(
-            f"The fastest trial ({label}), at {speed:,.0f} samples/s, was not chosen: "
-            f"{_why_it_lost(trials, fastest, best)}."
+            f"The fastest trial ({label}) was not chosen: {_why_it_lost(trials, fastest, best)}."
         )

@@ -155,6 +155,11 @@ criterion = nn.CrossEntropyLoss(label_smoothing=0.1)
         ),
         ("class CFG:\n    bs: int = 48\n    lr = 0.05\n    n_epochs = 3", "CFG.bs", "CFG.lr"),
         ("c = {'size': 48, 'lr': 0.05, 'epochs': 3}", "c['size']", "c['lr']"),
+        (
+            "size, lr, epochs = 48, 0.05, 3\na = {'batch_size': size}\nb = {'batch_size': 9}",
+            "**a",
+            "lr",
+        ),
         ("more = dict(batch_size=48)\ndef train(lr=0.05, *, epochs=3): ...", "**more", "lr"),
     ],
 )

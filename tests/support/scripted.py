@@ -155,6 +155,8 @@ class Scripted:
         s = probe.settings
         batch_s = s.batch_size / self.true_speed(s)
         match probe:
+            case questions.Time(brief=True) if batch_s < 0.1:
+                return 2 * batch_s, Timing(self.true_speed(s))
             case questions.Time(window_s=window_s, floor=floor):
                 key = (s.compile, s.batch_size, s.num_threads, s.autocast)
                 setup_s = self.compile_s * (s.compile != "none" and key not in self._compiled)

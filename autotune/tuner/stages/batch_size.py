@@ -97,7 +97,12 @@ def _compile_gain(trials: Trials, same: Settings) -> float:
 
 def _choose_checked(trials: Trials, same: Settings, until: float) -> BatchChoice:
     context, reference = trials.context, _fastest_reference(trials, same)
-    most = math.inf if LearningRuns(trials, reference, until).whole else PARTIAL_LIMIT
+    runs, space = LearningRuns(trials, reference, until), trials.space
+    if runs.lacks_time and space.facts.has_slow_steps and not space.must_change:
+        return BatchChoice(
+            refusals=["the batch size stays: its learning check would take too long"]
+        )
+    most = math.inf if runs.whole else PARTIAL_LIMIT
     sizes, refusals = _time_sizes(trials, same, most, context.budget.part(_TIMING, until), until)
     runs, best = LearningRuns(trials, reference, until), None
 

@@ -5,6 +5,7 @@ from autotune.checks.learning import Refusal
 from autotune.probes import questions
 from autotune.records import Curve, Failure
 from autotune.settings import Settings
+from autotune.tuner.budget import rounded_up
 from autotune.tuner.trials import Trials
 
 PARTIAL_LIMIT = 2  # a check of part of the job clears no larger a factor: early losses look alike
@@ -31,7 +32,7 @@ class LearningRuns:
         self.whole = self.samples == job
         self._needed_s = _RUNS * (job or _USUAL_UPDATES * self._update) / self._rate(reference)
 
-    def _lacks_time(self, text: str) -> str:
+    def _ask_for_time(self, text: str) -> str:
         self._context.wanted_s.append(2 * self._needed_s)
         return text
 
@@ -41,6 +42,10 @@ class LearningRuns:
             return self._space.facts.timing.samples_per_s
         return self._trials.history.rate(settings)
 
+    @property
+    def lacks_time(self) -> bool:
+        return not self.whole and self.samples < _FEWEST_UPDATES * PARTIAL_LIMIT * self._update
+
     def obstacle(self, settings: Settings) -> str:
         setup = self._space.facts.setup
         if setup.own_update:
@@ -48,8 +53,8 @@ class LearningRuns:
         few_rows = setup.stream or (setup.rows or 0) < 4 * self._reference.batch_size
         if few_rows and not self._context.config.validation:
             return "no rows can be held out of this dataset. Give a `validation` dataset"
-        if not self.whole and self.samples < _FEWEST_UPDATES * PARTIAL_LIMIT * self._update:
-            return self._lacks_time("there was no time for the learning check")
+        if self.lacks_time:
+            return self._ask_for_time("there was no time for the learning check")
         if not self.whole and not 1 / PARTIAL_LIMIT <= settings.batch_scale <= PARTIAL_LIMIT:
             return "a check of part of the job allows at most twice your batch size"
         return ""
@@ -60,7 +65,7 @@ class LearningRuns:
         part, advice = "", "Give `epochs` or `max_updates` to allow more"
         if job := self._space.job_samples:
             part = f" ({100 * self.samples / job:.2g}% of the job)"
-            advice = self._lacks_time("There was no time for all of it")
+            advice = f"All of it would take about {rounded_up(self._needed_s)} more"
         return (
             f"The learning check covered {self.samples:,} samples{part}, so the batch could at "
             f"most double. {advice}."
@@ -91,4 +96,4 @@ class LearningRuns:
         verdict = learning.judge(
             self._train, self._reference, rivals, tolerance, whole=self.whole, seeds=seeds
         )
-        return verdict or Refusal(self._lacks_time("there was no time to check it"))
+        return verdict or Refusal(self._ask_for_time("there was no time to check it"))
