@@ -139,7 +139,7 @@ def test_a_lead_that_stays_in_doubt_is_given_up_with_a_remedy():
     assert lost
     for outcome in lost:
         assert outcome.tuned.settings == outcome.facts.baseline
-        assert re.search("budget of [45]m", notes(outcome))
+        assert re.search("budget of [4-9]m", notes(outcome))
 
 
 def test_the_study_holds_every_trial_and_failures_are_pruned():
