@@ -3,7 +3,7 @@
     python benchmarks/caching.py
 
 MONAI: `photo_crops` with `cache: prefix`, in turns with MONAI's CacheDataset set up by hand, each
-with no workers and with one for each core. The accelerator is emulated.
+at its best number of workers. The accelerator is emulated.
 Disk: a new process's first epoch of `parquet_landmarks`, loader alone, from the disk cache and from
 its files, which the system has in memory.
 Memory: what `cache: prefix` adds to a process and its two workers, over the bytes that it keeps.
@@ -28,7 +28,7 @@ from yardstick import Job, Run
 import autotune
 
 CORES = len(os.sched_getaffinity(0))
-ROUNDS = 5
+WORKERS, ROUNDS = sorted({0, CORES - 1, CORES}), 7
 PHOTO_BYTES = 256 * 341 * 3  # once it is resized
 
 
@@ -59,7 +59,7 @@ def against_monai() -> str:
     contest.isolated(lambda: len(job.make_dataset()))
     with ExitStack() as stack:
         contenders = {}
-        for count in (0, CORES):
+        for count in WORKERS:
             workers = {"num_workers": count, "persistent_workers": bool(count)}
             ours = autotune.Settings(cache="prefix", num_threads=1, **workers)
             builders = {"ours": partial(train.start, job, ours)}
@@ -68,7 +68,7 @@ def against_monai() -> str:
                 contenders[f"{name} {count}"] = stack.enter_context(Contender(build))
         rates = contest.interleave(contenders, ROUNDS, 1.0)
     best = [
-        max((rates[f"{name} {count}"] for count in (0, CORES)), key=median)
+        max((rates[f"{name} {count}"] for count in WORKERS), key=median)
         for name in ("ours", "monai")
     ]
     return spread(ratios(*best))
@@ -110,12 +110,14 @@ def second_epoch(rows: int, cache: str) -> tuple[int, float]:
 
 
 def memory() -> list[list[str]]:
-    plain, _ = contest.isolated(partial(second_epoch, 64, "none"))
-    small, large = (contest.isolated(partial(second_epoch, rows, "prefix")) for rows in (64, 640))
-    grown = [size - plain for size, _ in (small, large)]
+    plain, small, large = (
+        contest.isolated(partial(second_epoch, rows, cache))
+        for rows, cache in ((640, "none"), (64, "prefix"), (640, "prefix"))
+    )
+    grown = large[0] - plain[0]
     return [
-        ["Memory over the kept bytes", f"{grown[1] / (640 * PHOTO_BYTES):.2f}x", "1.1x at most"],
-        ["Memory at ten times the rows", f"{grown[1] / grown[0]:.1f}x", "10x at most"],
+        ["Memory over the kept bytes", f"{grown / (640 * PHOTO_BYTES):.2f}x", "1.1x at most"],
+        ["Memory at ten times the rows", f"{large[0] / small[0]:.1f}x", "10x at most"],
         ["Time at ten times the rows", f"{large[1] / small[1]:.1f}x", "10x at most"],
     ]
 

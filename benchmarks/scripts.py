@@ -18,7 +18,7 @@ from statistics import fmean, median
 import contest
 
 SCRIPTS = Path(__file__).resolve().parent.parent / "examples" / "scripts"
-WATCHING_ROUNDS = 150
+WATCHING_ROUNDS, WARM_STEPS = 200, 20
 
 
 def race(name: str) -> list[str]:
@@ -38,7 +38,7 @@ def race(name: str) -> list[str]:
     return [f"`{name}.py`", f"{plain_s:.1f} s", *cells, losses]
 
 
-def watching() -> float:
+def watching() -> str:
     """On the smallest model, where it shows most."""
     import torch
     from torch.utils.data import DataLoader, TensorDataset
@@ -51,8 +51,9 @@ def watching() -> float:
     model, rows = job.make_model(), TensorDataset(*job.make_dataset()[:3200])
 
     def epoch_s() -> float:
-        optimizer, began = torch.optim.Adam(model.parameters()), time.perf_counter()
-        for batch in DataLoader(rows, 32, shuffle=True):
+        optimizer, began = torch.optim.Adam(model.parameters()), 0.0
+        for count, batch in enumerate(DataLoader(rows, 32, shuffle=True)):
+            began = time.perf_counter() if count == WARM_STEPS else began
             optimizer.zero_grad()
             job.step(model, batch).backward()
             optimizer.step()
@@ -62,13 +63,14 @@ def watching() -> float:
     for _ in range(WATCHING_ROUNDS):
         plain_s, seams = epoch_s(), Seams(vetting.vet)
         seams.loaders.may_change = False
-        costs.append(epoch_s() / plain_s - 1)
+        costs.append((epoch_s() - plain_s, plain_s))
         seams.close()
-    return median(costs)
+    more_s, plain_s = (median(column) / (len(rows) / 32 - WARM_STEPS) for column in zip(*costs))
+    return f"Watching costs {more_s * 1e6:.0f} us a step, or {more_s / plain_s:.1%} of this one."
 
 
 if __name__ == "__main__":
     names = sys.argv[1:] or sorted(path.stem for path in SCRIPTS.glob("*.py"))
     header = ["Script", "`python`", "First `run`", "Second `run`", "Last loss of each"]
     print(contest.markdown(header, [race(name) for name in names]))
-    print(f"Watching costs {contest.isolated(watching):.1%} of a step.")
+    print(contest.isolated(watching))

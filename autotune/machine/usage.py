@@ -69,9 +69,12 @@ def _cpu_s() -> tuple[float, float]:
 class Meter:
     """What this process tree uses between the meter's creation and `read`."""
 
-    def __init__(self, gpu_uuid: str | None) -> None:
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    def __init__(self, gpu_uuid: str | None, with_memory: bool = True) -> None:
+        """The memory takes milliseconds to add up."""
+        self._with_memory = with_memory
+        if with_memory:
+            with suppress(OSError):
+                Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         self._uuid, self._joules = gpu_uuid, gpu.energy_joules(gpu_uuid)
         self._cores, self._cpu_s, self._began = _core_times(), _cpu_s(), time.monotonic()
 
@@ -86,7 +89,7 @@ class Meter:
             core_percent=cores,
             other_load=max(0.0, sum(cores) / 100 - ours * ranks) / max(len(cores), 1),
             paging_share=system,
-            memory_bytes=tree_bytes() + _past_peak_bytes(),
+            memory_bytes=tree_bytes() + _past_peak_bytes() if self._with_memory else 0,
             gpu_percent=busy,
             gpu_memory_bytes=gpu.used_bytes(self._uuid),
             gpu_watts=spent / elapsed if spent else None,

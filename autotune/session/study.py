@@ -72,6 +72,8 @@ class Study:
         if self._options.report:
             self.context.require(questions.Watch(self._answers.baseline, _TIMELINE_S))
         waits = self._options.mode == "run"
+        if waits:
+            self._answers.leader = lambda: self._search.best if self._search else None
         job = Job(self._answers.trained_s if waits else lambda: math.inf, self._found)
         while not self.is_complete:
             self._search = ScriptSearch(self.context, job)

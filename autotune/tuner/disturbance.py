@@ -15,6 +15,8 @@ _SLOWED, _COLLAPSED = 0.8, 0.5
 class Disturbance:
     def __init__(self, facts: Facts) -> None:
         self._usual_load = facts.other_load
+        # A script may itself slow down, as when it goes on to a larger model.
+        self._collapsed = 0.0 if facts.supports.is_script else _COLLAPSED
         self._sound: dict[Hashable, list[float]] = {
             key(facts.baseline): [facts.timing.samples_per_s]
         }
@@ -27,7 +29,7 @@ class Disturbance:
         """A sound measurement is remembered."""
         usual, rate = self.usual_rate(settings), timing.samples_per_s
         crowded = timing.usage.other_load > self._usual_load + BUSY
-        if crowded if usual is None else rate < (_SLOWED if crowded else _COLLAPSED) * usual:
+        if crowded if usual is None else rate < (_SLOWED if crowded else self._collapsed) * usual:
             return True
         self._sound.setdefault(key(settings), []).append(rate)
         return False

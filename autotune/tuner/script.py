@@ -42,7 +42,12 @@ class ScriptSearch(Search):
     def __init__(self, context: Context, job: Job) -> None:
         super().__init__(context)
         self._job = job
-        self.best: Settings | None = None
+
+    @property
+    def best(self) -> Settings | None:
+        """So far, once anything has won."""
+        winners = self.trials.winners if self._start else []
+        return next(filter(self.trials.history.works, reversed(winners)), None) if winners else None
 
     def run(self, path: Path | None = None, resume: bool = False) -> Outcome:
         context, total_s = self._context, self._context.budget.total_s
@@ -51,12 +56,12 @@ class ScriptSearch(Search):
         trials.space.held = {*RECORDED, "cudnn_benchmark"}
         start = self._start = apply_pins(trials)
         context.stage("Trying settings")
-        best = self.best = eager.try_guess(trials, start, _EAGER * total_s)
-        best = self.best = eager.tune_eager(trials, best, _EAGER * total_s)
-        best = self.best = revert_idle(trials, best, start, _TRIALS * total_s)
+        best = eager.try_guess(trials, start, _EAGER * total_s)
+        best = eager.tune_eager(trials, best, _EAGER * total_s)
+        best = revert_idle(trials, best, start, _TRIALS * total_s)
         trials.space.held = {"cudnn_benchmark"}
         context.stage("Trying recordings of the step")
-        best = self.best = self._record(start, best, _TRIALS * total_s)
+        best = self._record(start, best, _TRIALS * total_s)
         return self._conclude(start, best)
 
     def _conclude(self, start: Settings, best: Settings) -> Outcome:
@@ -108,7 +113,7 @@ class ScriptSearch(Search):
                 self._job.publish(self._conclude(start, published := best))
                 del context.notes[notes:], context.wanted_s[:]
             context.require(questions.Wait(best, after_s))
-            best = self.best = trials.challenge_dear(best, candidate, until, timeout_s=1.0)
+            best = trials.challenge_dear(best, candidate, until, timeout_s=1.0)
             if trials.history[candidate].trial.cause in (Cause.UNRECORDABLE, Cause.NO_COMPILER):
                 break
         return best

@@ -24,7 +24,7 @@ from autotune.tuner.timer import Timer
 
 _FLOOR = 0.6  # of the best's speed. Other work rarely takes more than this from one measurement
 _STALE = 4  # measurements, after which the best is timed again because the machine drifts
-_DEAR_PAIRS = 2
+_DEAR_PAIRS, _QUICK_PAIRS, _QUICK_PAIR = 2, 5, 0.005  # more, if one takes so little of the budget
 _CHECK_MEASUREMENTS = 6  # a check trains both sides a few times, each on a few batches
 log = logging.getLogger(__name__)
 
@@ -154,9 +154,15 @@ class Trials:
         if candidate not in history:
             with self._asking(candidate):
                 self.timer.first(candidate, 0.0, timeout_s)
-        for _ in range(_DEAR_PAIRS):
-            near = history.works(candidate) and self.score(candidate) > _FLOOR * self.score(best)
-            if near and self.affords(until, candidate, best):
+        quick = self.costs.measure_s(candidate, best) < _QUICK_PAIR * self.context.budget.total_s
+        for pair in range(_QUICK_PAIRS if quick else _DEAR_PAIRS):
+            if not (history.works(candidate) and self.affords(until, candidate, best)):
+                break
+            gains = history.paired(candidate, best)
+            if pair >= _DEAR_PAIRS and gains and min(gains) > 2 * history.noise + LEAST_GAIN:
+                break
+            near = self.score(candidate, history.peak(candidate)) > _FLOOR * self.score(best)
+            if near or (quick and not pair):
                 self.time_pair(candidate, best, fresh=True)
         if history.works(candidate) and not history.paired(candidate, best):
             gain = math.log(self.score(candidate) / self.score(best, history.peak(best)))

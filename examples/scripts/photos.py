@@ -13,7 +13,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     loader, model = DataLoader(make_dataset(), 32, shuffle=True, num_workers=2), make_model()
     optimizer = torch.optim.Adam(model.parameters())
-    for epoch in range(int(sys.argv[1]) if sys.argv[1:] else 8):
+    for epoch in range(int(sys.argv[1]) if sys.argv[1:] else 20):
         for batch in loader:
             optimizer.zero_grad()
             loss = step(model, batch)

@@ -1,6 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import scripts
 import torch
+
+from autotune.probes.script import timing
 
 # Each with whether its step is to be replayed.
 LOOPS = {
@@ -200,3 +204,14 @@ def test_a_cuda_graph_trains_the_same_model():
         ours = scripts.run(text, outlined=True)
         assert seams.steps.replays[0].replays
     scripts.assert_alike(ours, scripts.run(text))
+
+
+def test_a_warm_up_waits_for_the_compiler_although_some_batches_are_short():
+    replay = SimpleNamespace(stopped=False, problem="", replays=0, recordings=1, waits=True)
+    steps = SimpleNamespace(is_on=True, replays=[replay])
+    warming = timing.warm_up(SimpleNamespace(steps=steps, loaders=SimpleNamespace(training=None)))
+    for step in range(2000):
+        replay.waits, replay.replays = step % 4 > 0, step // 1000 * 500
+        next(warming)
+    replay.waits, replay.replays = False, 2
+    assert len(list(warming)) <= 1

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -22,7 +23,6 @@ from autotune.records import (
     StepFacts,
     Timeline,
     Timing,
-    Usage,
     Verdict,
     WorkerFacts,
 )
@@ -30,6 +30,7 @@ from autotune.runtime import process
 from autotune.settings import DERIVED, Settings
 
 _OPERATION_S, _UPDATE_OPERATIONS = 8e-6, 7  # Python's and the dispatcher's time, and plain Adam's
+_RIVALS_AT_ONCE_S, _RIVALS_SHARE = 1.5, 0.2  # of this run's training
 _MOST_ATTEMPTS = 3  # at a measurement into which a new model or shape falls
 _SHORTEST_WINDOW_S, _WINDOWS_PER_TRAINED = 0.06, 100  # so that a short job is not spent on trials
 
@@ -45,6 +46,8 @@ class Answers:
         self.supports = replace(SCRIPT, settings=SCRIPT.settings - self.fixed.keys())
         self.trained_s: Callable[[], float] = lambda: math.inf
         self.on_survived: Callable[[], None] = lambda: None
+        self.leader: Callable[[], Settings | None] = lambda: None  # if the job's time counts
+        self._rivals_s = 0.0
         self.spent_s = 0.0  # on measuring
         self.timeline: Timeline | None = None
         self._paces: dict[Settings, Pace] = {}
@@ -57,7 +60,7 @@ class Answers:
     def answer(self, probe: questions.Probe[Any]) -> Steps[Any]:
         match probe:
             case questions.Time():
-                return (yield from self._time(probe))
+                return (yield from self._time_in_turn(probe))
             case questions.Watch():
                 return (yield from self._watch(probe))
             case questions.Wait():
@@ -151,6 +154,20 @@ class Answers:
         self.on_survived()
         return pace
 
+    def _time_in_turn(self, probe: questions.Time) -> Steps[Timing | Failure]:
+        """Most trials are slower than the best so far, so they get only a part of the job."""
+        clock, leader = self._seams.clock, self.leader()
+        if leader is None or leader == probe.settings:
+            return (yield from self._time(probe))
+        if self._rivals_s > _RIVALS_AT_ONCE_S + _RIVALS_SHARE * clock.step_s:
+            self._apply(self.changes(leader))
+            while self._rivals_s > _RIVALS_AT_ONCE_S + _RIVALS_SHARE * clock.step_s:
+                yield
+        began, waits = perf_counter(), probe.settings.compile != "none"  # for the compiler
+        found = yield from self._time(probe)
+        self._rivals_s += 0.0 if waits else perf_counter() - began
+        return found
+
     def _time(self, probe: questions.Time) -> Steps[Timing | Failure]:
         seams, settings, changes = self._seams, probe.settings, self.changes(probe.settings)
         samples = settings.batch_size * self.setup.world_size
@@ -165,7 +182,7 @@ class Answers:
             before = yield from self._pace(plain, window_s, math.inf)
             yield from self._pace(changes, 0, math.inf)
         first, own_s = settings not in self._paces, seams.clock.own_s
-        meter = Meter(process.gpu_uuid(self._model.device)) if first else None
+        meter = Meter(process.gpu_uuid(self._model.device), with_memory=first)
         loader = seams.loaders.training
         marks = seams.clock.steps, loader.batches if loader else 0
         filling = bool(loader and settings.cache != "none")
@@ -185,7 +202,7 @@ class Answers:
             setup_s=seams.clock.own_s - own_s if seams.steps.is_on else 0.0,
             cut_short=pace.cut_short,
             extrapolated=wait_s is not None,
-            usage=meter.read() if meter else Usage(),
+            usage=meter.read(),
         )
 
     def _problem_before(self, changes: dict[str, Any]) -> Failure | None:

@@ -41,9 +41,10 @@ def warm_up(seams: Seams) -> Steps[None]:
     while steps.is_on and idle < _RECORDING_STEPS:
         replays = [replay for replay in steps.replays if not (replay.stopped or replay.problem)]
         waits = any(replay.waits for replay in replays)
-        if steps.replays and not waits and all(r.replays > r.recordings for r in replays):
+        idle = 0 if waits else idle + 1
+        # A short last batch waits for nothing, so one step says too little.
+        if steps.replays and idle > 1 and all(r.replays > r.recordings for r in replays):
             break
-        idle += not waits
         yield
     loader = seams.loaders.training
     for _ in range(loader.reader.settings.active_workers if loader and loader.reader else 0):

@@ -19,6 +19,8 @@ from autotune.runtime import private
 from autotune.runtime.capture import products, stored
 
 Function = Callable[..., Sequence[Tensor]]
+# Each of these ends a kernel.
+_LIBRARY_CALLS, _FEW_LIBRARY_CALLS = ("mm.", "addmm.", "bmm.", "convolution", "_linear"), 2
 _built: dict[str, Function] = {}  # a search, or a cross-validation, builds one trace many times
 
 
@@ -77,10 +79,12 @@ def build(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> Func
 
 
 def build_once(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> None:
-    """In a process that builds nothing else, for which precompiling the headers would not pay."""
+    """In a process that builds nothing else, where few kernels do not repay precompiling."""
     from torch._inductor import config
 
-    config.cpp_cache_precompile_headers = False
+    names = [getattr(node.target, "__name__", "") for node in graph.graph.nodes]
+    library_calls = sum(name.startswith(_LIBRARY_CALLS) for name in names)
+    config.cpp_cache_precompile_headers = library_calls > _FEW_LIBRARY_CALLS
     build(graph, [tensor.clone() for tensor in inputs], mode, key)
 
 

@@ -45,6 +45,7 @@ class Replay:
         self._misses: dict[Hashable, tuple[int, int]] = {}  # how many, and the call of the first
         self._latest: Hashable = None  # the shapes of the last recording
         self._calls = self._in_a_row = 0
+        self._waited = 0  # steps for which the last recording held, but was not compiled yet
         self.stopped = self.waits = False  # for the compiler
         self.recordings = self.replays = 0
         self.problem = ""
@@ -70,6 +71,7 @@ class Replay:
             problem = refusal.reason
         except NotYet:
             self.waits, self._in_a_row = True, 0
+            self._waited += 1
             return None
         except Exception as error:
             if not self._attaches:
@@ -112,13 +114,14 @@ class Replay:
             self._clear()
         self._guarded.insert(0, Guarded(function, arguments, self._backend))
         self.recordings += 1
-        self._latest, self._in_a_row = shapes, 0
+        self._latest, self._in_a_row, self._waited = shapes, 0, 0
         del self._misses[shapes]
 
     def _warn_if_unsettled(self, function: Any, arguments: Any, shapes: Hashable) -> None:
         if self.problem or self._in_a_row < _UNSETTLED:
             return
-        if self._guarded and shapes == self._latest and not self._guarded[0].run.is_built:
+        unused = self._guarded and not self._guarded[0].run.is_built and self._waited < _UNSETTLED
+        if unused and shapes == self._latest:
             self._say(
                 f"{self._guarded[0].change(function, arguments)} keeps changing. "
                 "Keep it in a tensor that is changed in place"

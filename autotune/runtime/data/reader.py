@@ -43,6 +43,11 @@ def _iterate(loader: DataLoader[Any]) -> Iterator[Any]:
     return batches
 
 
+class _Measured(DataLoader[Any]):
+    def check_worker_number_rationality(self) -> None:
+        """PyTorch warns of more workers than cores, but this number was timed."""
+
+
 class _Feed:
     """A sampler for persistent workers, which are given a new order in each epoch."""
 
@@ -318,4 +323,4 @@ class Reader:
                 name: getattr(source, name) for name in ("timeout", "multiprocessing_context")
             }
         collate = encoder or partial(_counted, source.collate_fn, batched)
-        return DataLoader(dataset, collate_fn=collate, generator=seeds, **options)
+        return _Measured(dataset, collate_fn=collate, generator=seeds, **options)

@@ -9,6 +9,7 @@ from autotune.tuner.candidates import CANDIDATES
 from autotune.tuner.comparison import LEAST_GAIN
 from autotune.tuner.history import key
 from autotune.tuner.space import Space
+from autotune.tuner.stages.revert import worth
 from autotune.tuner.trials import Trials
 
 # The loader's time over the step's, from which workers pay. On a CPU they take the step's cores.
@@ -18,6 +19,7 @@ _MOST_PASSES = 4  # noise could keep two equal candidates swapping
 # proposals, most of which are repeats that cost no measurement.
 _PATIENCE, _PROPOSALS = 4, 16
 _WITHIN_REACH = 0.6  # a burst of other work takes about a third of the speed
+_DECISIVE = 2.0  # a cache that is worth more loses to no combination without it
 _COUNTS = ("num_workers", "num_threads")
 # These seldom matter, so they come last, and a small lead is more likely noise.
 _MINOR = ("persistent_workers", "prefetch_factor", "worker_threads")
@@ -50,7 +52,7 @@ def expert_guess(space: Space, start: Settings) -> Settings | None:
     if facts.split.loader_s > pays_from * facts.split.step_s:
         needed = min(workers_needed(facts), max(1, facts.cores - 1))  # one is the trainer's
         count = min(space.values("num_workers"), key=lambda n: (not n, abs(n - needed)))
-        wanted |= _workers(start, count)
+        wanted |= _workers(start, count) | ({"persistent_workers": True} if count else {})
         if not start.replace(cache=wanted["cache"]).resident and count and not start.on_cuda:
             wanted["num_threads"] = _beside(space, "num_threads", count)
     if facts.is_busy or is_overhead(facts, facts.split):
@@ -138,6 +140,8 @@ def explore(trials: Trials, best: Settings, until: float) -> Settings:
         held.update(COMPILED_FOR)
     if best.resident:  # it has beaten the workers, which only fill it
         held.update(("cache", *WORKERS))
+    if worth(trials, best).get("cache", 1) > _DECISIVE:
+        held.add("cache")
     free = [name for name in CANDIDATES if name not in held and len(trials.space.values(name)) > 1]
     improved_at = len(trials.history.trials)
     for _ in range(_PROPOSALS * len(free)):

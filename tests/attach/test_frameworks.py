@@ -1,0 +1,72 @@
+"""Inside a trainer, the seams give the cache and the fused update, and the same model."""
+
+import pytest
+from scripts import assert_alike, attached, run
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+ROWS = """
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(X)
+    def __getitem__(self, index):
+        count()
+        return {"x": X[index], "labels": Y[index]}
+"""
+LOOPS = {
+    "lightning": """
+import lightning
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = net
+    def training_step(self, batch):
+        return F.mse_loss(self.net(batch["x"]), batch["labels"])
+    def configure_optimizers(self):
+        return opt
+trainer = lightning.Trainer(max_epochs=6, accelerator="cpu", barebones=True)
+trainer.fit(Module(), DataLoader(Rows(), 8, shuffle=True))
+""",
+    "transformers": """
+from transformers import Trainer, TrainingArguments
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = net
+    def forward(self, x, labels):
+        return {"loss": F.mse_loss(self.net(x), labels)}
+arguments = TrainingArguments(
+    num_train_epochs=6, use_cpu=True, save_strategy="no", report_to=[], disable_tqdm=True
+)
+Trainer(Model(), arguments, train_dataset=Rows(), optimizers=(opt, None)).train()
+""",
+    "accelerate": """
+from accelerate import Accelerator
+accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+net, opt, loader = accelerator.prepare(net, opt, DataLoader(Rows(), 8, shuffle=True))
+for epoch in range(6):
+    for batch in loader:
+        with accelerator.accumulate(net):
+            loss = F.mse_loss(net(batch["x"]), batch["labels"])
+            accelerator.backward(loss)
+            opt.step()
+            opt.zero_grad()
+""",
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_trainer_gets_the_cache(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    marks = tmp_path / "reads"
+
+    def count():
+        with marks.open("a") as file:
+            file.write(".")
+
+    theirs = run(ROWS + LOOPS[name], count=int)
+    with attached(cache="memory", fused_optimizer=True) as seams:
+        ours = run(ROWS + LOOPS[name], outlined=True, count=count)
+        assert not seams.dropped and not seams.loaders.problems and seams.updates.fused_steps > 30
+    assert_alike(ours, theirs)
+    assert len(marks.read_text()) < 3 * 96  # the check reads them once, and the cache once
