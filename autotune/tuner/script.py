@@ -45,9 +45,10 @@ class ScriptSearch(Search):
 
     @property
     def best(self) -> Settings | None:
-        """So far, once anything has won."""
-        winners = self.trials.winners if self._start else []
-        return next(filter(self.trials.history.works, reversed(winners)), None) if winners else None
+        """So far."""
+        if self._start is None:
+            return None
+        return next(filter(self.trials.history.works, reversed(self.trials.winners)), self._start)
 
     def run(self, path: Path | None = None, resume: bool = False) -> Outcome:
         context, total_s = self._context, self._context.budget.total_s

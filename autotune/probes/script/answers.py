@@ -30,7 +30,7 @@ from autotune.runtime import process
 from autotune.settings import DERIVED, Settings
 
 _OPERATION_S, _UPDATE_OPERATIONS = 8e-6, 7  # Python's and the dispatcher's time, and plain Adam's
-_RIVALS_AT_ONCE_S, _RIVALS_SHARE = 1.5, 0.2  # of this run's training
+_LOST_AT_ONCE_S, _LOST_OF_TRAINED, _LOST_OF_SAVED = 1.0, 0.04, 0.25  # in this run
 _MOST_ATTEMPTS = 3  # at a measurement into which a new model or shape falls
 _SHORTEST_WINDOW_S, _WINDOWS_PER_TRAINED = 0.06, 100  # so that a short job is not spent on trials
 
@@ -47,7 +47,7 @@ class Answers:
         self.trained_s: Callable[[], float] = lambda: math.inf
         self.on_survived: Callable[[], None] = lambda: None
         self.leader: Callable[[], Settings | None] = lambda: None  # if the job's time counts
-        self._rivals_s = 0.0
+        self._lost_s = 0.0  # to trials, against running the leader throughout
         self.spent_s = 0.0  # on measuring
         self.timeline: Timeline | None = None
         self._paces: dict[Settings, Pace] = {}
@@ -155,18 +155,26 @@ class Answers:
         return pace
 
     def _time_in_turn(self, probe: questions.Time) -> Steps[Timing | Failure]:
-        """Most trials are slower than the best so far, so they get only a part of the job."""
+        """Most trials are slower than the best so far, so each waits until the job affords it."""
         clock, leader = self._seams.clock, self.leader()
         if leader is None or leader == probe.settings:
             return (yield from self._time(probe))
-        if self._rivals_s > _RIVALS_AT_ONCE_S + _RIVALS_SHARE * clock.step_s:
+        if self._lost_s > self._affordable_s():
             self._apply(self.changes(leader))
-            while self._rivals_s > _RIVALS_AT_ONCE_S + _RIVALS_SHARE * clock.step_s:
+            while self._lost_s > self._affordable_s():
                 yield
-        began, waits = perf_counter(), probe.settings.compile != "none"  # for the compiler
+        began, steps = perf_counter() - clock.own_s, clock.steps
         found = yield from self._time(probe)
-        self._rivals_s += 0.0 if waits else perf_counter() - began
+        # The wait for a compiler is no trial.
+        if (pace := self._paces.get(leader)) and probe.settings.compile == "none":
+            took_s = perf_counter() - clock.own_s - began
+            self._lost_s += max(0.0, took_s - (clock.steps - steps) * pace.total_s)
         return found
+
+    def _affordable_s(self) -> float:
+        clock, plain = self._seams.clock, self._paces.get(self.baseline)
+        saved_s = max(0.0, clock.steps * plain.total_s - clock.step_s) if plain else 0.0
+        return _LOST_AT_ONCE_S + _LOST_OF_TRAINED * clock.step_s + _LOST_OF_SAVED * saved_s
 
     def _time(self, probe: questions.Time) -> Steps[Timing | Failure]:
         seams, settings, changes = self._seams, probe.settings, self.changes(probe.settings)
