@@ -522,3 +522,13 @@ def test_every_trial_but_the_baseline_holds_the_pins():
     pins = {"cache": "memory", "compile": "traced", "num_threads": 2}
     outcome = Scripted(Job(sample_s=1e-3)).search(search=pins)
     assert {trial.settings.only(tuple(pins)) for trial in outcome.trials[1:]} == {(*pins.values(),)}
+
+
+def test_more_workers_are_tried_although_one_gains_nothing():
+    def speed(settings):
+        return 200.0 * max(1, settings.num_workers)
+
+    machine = Scripted(Job(sample_s=5e-3, cores=2), speed, data=RANDOM)
+    outcome = machine.search(search=SAME, budget=20)
+    assert [t.settings.num_workers for t in outcome.trials[:5]].count(2) > 0
+    assert outcome.tuned.settings.num_workers == 4

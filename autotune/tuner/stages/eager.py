@@ -99,7 +99,8 @@ def _tune_count(trials: Trials, best: Settings, name: str, until: float) -> Sett
             before = best
             for candidate in _count_moves(space, before, name, value):
                 best = trials.challenge(best, candidate, until)
-            if best is before:
+            # One worker only overlaps the reading with the step, which may be next to nothing.
+            if best is before and (name, value, direction) != ("num_workers", 1, more):
                 break
     return best
 
