@@ -38,6 +38,7 @@ def protect(folder: Path, *ours: Path) -> None:
     caches = (
         os.environ.get("TORCHINDUCTOR_CACHE_DIR"),
         os.path.join(tempfile.gettempdir(), "torchinductor_"),
+        os.path.join(tempfile.gettempdir(), "pymp-"),  # multiprocessing's sockets
     )
     skipped = (
         "/dev/",
