@@ -26,7 +26,7 @@ from autotune.tuner.trials import Trials
 # checked on part of the job, and if many may be.
 _ONE_SIZE, _TWO_SIZES, _MANY_SIZES = 0.8, 0.62, 0.5
 _REVERTING = 0.06  # of the budget: a measurement or two for each changed setting
-_LEAST_EAGER = 0.25  # a compilation that would leave less is not planned for
+_LEAST_EAGER = 0.35  # a compilation that would leave less is not planned for
 _LAST_TRIAL = 0.85  # the rest is the confirmation's
 _AMPLE_ROUNDS = 10
 _AFTER_COMPILING = ("num_threads", "autocast", "cuda_graph", "device")  # whose best value may move

@@ -532,3 +532,16 @@ def test_more_workers_are_tried_although_one_gains_nothing():
     outcome = machine.search(search=SAME, budget=20)
     assert [t.settings.num_workers for t in outcome.trials[:5]].count(2) > 0
     assert outcome.tuned.settings.num_workers == 4
+
+
+def test_giving_up_the_workers_gives_their_cores_back_to_the_trainer():
+    def speed(settings):
+        return {(0, 2): 140.0, (1, 1): 120.0}.get(
+            (settings.num_workers, settings.num_threads or 2), 90.0
+        ) * (1.5 if settings.fused_optimizer else 1)
+
+    machine = Scripted(Job(sample_s=1e-3, compute_s=2e-3, cores=2), speed, data=RANDOM)
+    trials = Search(machine.context(search=SAME))._begin(None, False)
+    start = trials.run(trials.space.baseline.replace(num_workers=1, num_threads=1)).settings
+    best = searching.eager.one_at_a_time(trials, start, 60, ["num_workers"])
+    assert (best.num_workers, best.num_threads or 2) == (0, 2)

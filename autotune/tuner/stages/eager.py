@@ -82,7 +82,7 @@ def _count_moves(space: Space, best: Settings, name: str, value: Any) -> Iterato
     wanted = _workers(best, value) if name == "num_workers" else {name: value}
     yield space.offered(best, **wanted)
     # On a CPU, workers and the trainer's threads take cores from each other.
-    if best.device == "cpu" and not best.resident and wanted.get("num_workers", best.num_workers):
+    if best.device == "cpu" and not best.resident and (best.num_workers or name == "num_workers"):
         (other,) = set(_COUNTS) - {name}
         yield space.offered(best, **wanted, **{other: _beside(space, other, _count(space, value))})
 
