@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import partial
 
 import jobs
@@ -12,6 +13,8 @@ from autotune.runtime.capture import cuda_graphs
 
 # Threads that spin on a busy core would slow every process that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

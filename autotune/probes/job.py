@@ -42,10 +42,11 @@ def _sources(workload: Workload) -> str:
 def _imports(package: str) -> bool:
     """Whether a module of the user's holds the package, or a class from it."""
     spaces = [vars(m) for m in list(sys.modules.values()) if hasattr(m, "__dict__")]
-    users = [space for space in spaces if source.is_users(str(space.get("__file__") or sys.prefix))]
+    files = [space for space in spaces if isinstance(space.get("__file__"), str)]
+    users = [space for space in files if source.is_users(space["__file__"])]
     values = [value for space in users for value in space.values()]
     names = [v.__name__ for v in values if isinstance(v, ModuleType)]
-    names += [v.__module__ for v in values if isinstance(v, type)]
+    names += [str(v.__module__) for v in values if isinstance(v, type)]
     return any(name.partition(".")[0] == package for name in names)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -178,3 +179,13 @@ def test_a_slow_sampler_is_told_from_slow_reading(workload):
         questions.InspectData(BASELINE, 0.2),
     )
     assert facts.sampler_s > 5 * (facts.sample_s + facts.collate_s)
+
+
+@pytest.mark.parametrize("line", ["import accelerate", "from accelerate import Accelerator"])
+def test_a_job_that_imports_accelerate_is_known_to_need_a_dataloader(workload, tmp_path, line):
+    (tmp_path / "own_loop.py").write_text(f"{line}\nfrom jobs import mlp\n")
+    job = workload(model=f"{tmp_path}/own_loop.py:mlp", loop="own")
+    try:
+        assert answer(job, questions.Describe(BASELINE)).accelerate
+    finally:
+        sys.modules.pop("own_loop", None)
