@@ -1,15 +1,21 @@
-"""Runs code once a module has been imported, without importing it."""
+"""Hooks round a module's import, which do not import it."""
 
+import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+Around = Callable[[], AbstractContextManager[None]]
+_IMMORTAL = 2000  # Python 3.12 freezes a few hundred objects. More are the program's, and must stay
+_LARGE_LIBRARIES = ("torch", "torch._dynamo", "torchvision", "lightning", "pytorch_lightning")
+
 
 class _Finder:
-    def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
-        self._name, self._then, self._busy = name, then, False
+    def __init__(self, name: str, around: Around) -> None:
+        self._name, self._around, self._busy = name, around, False
 
     def find_spec(self, name: str, *_: Any) -> Any:
         if name != self._name or self._busy:
@@ -20,25 +26,51 @@ class _Finder:
         finally:
             self._busy = False
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self._then)
+            spec.loader = _Loader(spec.loader, self._around)
         return spec
 
 
 class _Loader:
-    def __init__(self, loader: Any, then: Callable[[ModuleType], None]) -> None:
-        self._loader, self._then = loader, then
+    def __init__(self, loader: Any, around: Around) -> None:
+        self._loader, self._around = loader, around
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._then(sys.modules[module.__name__])
+        with self._around():
+            self._loader.exec_module(module)
 
 
 def when_imported(name: str, then: Callable[[ModuleType], None]) -> None:
+    @contextmanager
+    def afterwards() -> Iterator[None]:
+        yield
+        then(sys.modules[name])
+
     if name in sys.modules:
         then(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Finder(name, then))
+        sys.meta_path.insert(0, _Finder(name, afterwards))
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """For imports, whose objects all live on: collecting takes a fifth of torch's start."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on and gc.get_freeze_count() < _IMMORTAL:
+            gc.freeze()  # and so into the oldest generation, unexamined
+            gc.unfreeze()
+        if was_on:
+            gc.enable()
+
+
+def speed_up_large_imports() -> None:
+    for name in _LARGE_LIBRARIES:
+        if name not in sys.modules:
+            sys.meta_path.insert(0, _Finder(name, uncollected))

@@ -17,8 +17,10 @@ def main(payload: str, group: str, originals: str) -> None:
     os.dup2(2, 1)
     faulthandler.enable()
 
+    from autotune.imports import speed_up_large_imports
     from autotune.runners import protection
 
+    speed_up_large_imports()
     protection.protect(Path(originals), Path(payload).parent)
 
     from autotune.probes.answers import answer

@@ -1,5 +1,6 @@
 """Calls a function in a copy of this process, where it can leave no mark on the user's objects."""
 
+import gc
 import os
 import pickle
 import signal
@@ -36,6 +37,7 @@ class Forked:
         if self._pid:
             return
         try:
+            gc.freeze()  # or collecting would copy every page that holds an object
             os.setsid()
             os.environ.pop("LOCAL_WORLD_SIZE", None)  # the copy is no rank
             for stream in range(3):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from autotune import errors
 from autotune.attach.launcher import Finder
 from autotune.errors import ConfigError
-from autotune.imports import when_imported
+from autotune.imports import uncollected, when_imported
 from autotune.report import script as words
 from autotune.session.options import Options
 
@@ -43,7 +43,8 @@ class Session:
 
     def _attach(self, _: Any) -> None:
         if self._open and self._pid == os.getpid() and self.tuning is None:
-            from autotune.session.tuning import Tuning
+            with uncollected():
+                from autotune.session.tuning import Tuning
 
             self.tuning = Tuning(self.options, self.notes.append)
             self.on_attach(self.tuning)

@@ -13,6 +13,7 @@ from torch import Tensor
 from autotune import tuned
 from autotune.attach.seams import Seams
 from autotune.errors import ConfigError
+from autotune.imports import uncollected
 from autotune.machine import resources
 from autotune.probes.script import job, vetting
 from autotune.probes.script.answers import Answers
@@ -191,7 +192,8 @@ class Tuning:
         return False
 
     def _start_study(self) -> "Study":
-        from autotune.session.study import Study
+        with uncollected():
+            from autotune.session.study import Study
 
         answers, path = self.answers, self._options.tuned
         assert answers

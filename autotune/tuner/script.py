@@ -22,11 +22,12 @@ _EAGER, _TRIALS = 0.55, 0.85  # of the budget
 _CONFIRMING_ROUNDS = 7  # half of whose steps run at the baseline's speed
 # What the job waits for a recording and for a cold compiler: at least, and for each operation.
 _RECORDING_S, _RECORDING_OPERATION_S = 0.6, 0.002
-_COMPILER_S, _COMPILER_OPERATION_S = 12.0, 0.05
+_COMPILER_S, _COMPILER_OPERATION_S = 7.0, 0.03
 # The part of a step that each can be hoped to save.
 _SAVES = {"autocast": 0.3, "channels_last": 0.15, "cuda_graph": 0.5, "compile": 0.15}
 _SAVES_OF_OVERHEAD = 0.45
 _ARITHMETIC_S = 0.008  # a quicker step on a CPU has too little for a cast or a layout to pay
+_LITTLE_FROM_THREADS = 0.15  # as a log: less than compiling saves a small step
 _SHORT_WAIT = 6.0  # seconds of training. A longer wait first gets the result so far written
 
 
@@ -71,25 +72,30 @@ class ScriptSearch(Search):
         rounds = confirm(self.trials, [start, best], context.budget.total_s, _CONFIRMING_ROUNDS)
         return conclude(self.trials, start, best, BatchChoice(), rounds)
 
-    @property
-    def _is_small(self) -> bool:
-        return is_overhead(self.trials.space.facts, self.trials.space.facts.split)
+    def _is_small(self, best: Settings) -> bool:
+        """On a CPU, a step that gains little from its threads has little arithmetic."""
+        trials, facts = self.trials, self.trials.space.facts
+        alone = trials.space.offered(best, num_threads=1) if best.device == "cpu" else None
+        gains = trials.history.paired(alone, best) if alone and alone != best else []
+        threads_idle = best.num_threads == 1 or (gains and max(gains) > -_LITTLE_FROM_THREADS)
+        quick = best.batch_size / trials.history.rate(best) < _ARITHMETIC_S
+        return is_overhead(facts, facts.split) or bool(threads_idle and quick)
 
     def _pays_after_s(self, best: Settings, name: str) -> float:
         """How long the job must have trained, for trying this to have paid for itself by now."""
         facts = self.trials.space.facts
-        operations, small = facts.step.operations, self._is_small
+        operations, small = facts.step.operations, self._is_small(best)
         cost_s = _RECORDING_S + _RECORDING_OPERATION_S * operations
         free_core = (best.num_threads or facts.setup.threads) + best.active_workers < facts.cores
         if name == "compile" and not (free_core and best.device == "cpu"):
             cost_s += _COMPILER_S + _COMPILER_OPERATION_S * operations
         return cost_s / (_SAVES_OF_OVERHEAD if small and name == "compile" else _SAVES[name])
 
-    def _moves(self) -> list[tuple[str, object]]:
+    def _moves(self, best: Settings) -> list[tuple[str, object]]:
         space = self.trials.space
         moves = [(name, value) for name in _SAVES for value in space.values(name)[1:]]
         quick = space.baseline.device == "cpu" and space.facts.split.step_s < _ARITHMETIC_S
-        useless = ("autocast", "channels_last") if self._is_small or quick else ()
+        useless = ("autocast", "channels_last") if self._is_small(best) or quick else ()
         return [
             (name, value)
             for name, value in moves
@@ -99,9 +105,9 @@ class ScriptSearch(Search):
 
     def _record(self, start: Settings, best: Settings, until: float) -> Settings:
         trials, context, published = self.trials, self._context, None
-        for name, value in self._moves():
+        for name, value in self._moves(best):
             # A small step gains nothing from threads once it is compiled, and that frees a core.
-            alone = {"num_threads": 1} if self._is_small and name == "compile" else {}
+            alone = {"num_threads": 1} if self._is_small(best) and name == "compile" else {}
             if not (candidate := trials.space.offered(best, **{name: value}, **alone)):
                 continue
             after_s = self._pays_after_s(candidate, name)

@@ -16,6 +16,10 @@ class NotYet(Exception):
     """The step runs as written until its kernels are built."""
 
 
+def _store(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> None:
+    kernels.build(graph, [tensor.clone() for tensor in inputs], mode, key, cores=1)
+
+
 class Compiler:
     """It builds one graph at a time."""
 
@@ -41,7 +45,7 @@ class Compiler:
         if when == "background" and not self.is_busy and all(t.is_cpu for t in inputs):
             self.stop()
             self._tried.append(key)
-            self._job = forked.Forked(lambda: kernels.build_once(graph, inputs, mode, key))
+            self._job = forked.Forked(lambda: _store(graph, inputs, mode, key))
         raise NotYet
 
     def stop(self) -> None:

@@ -1,6 +1,6 @@
 """Compiles a function of tensors into kernels, with no Python or autograd left in it.
 
-The project's private Inductor and tracing APIs are here and in `stored.py`.
+The project's private Inductor and tracing APIs are here, in `stored.py` and in `unity.py`.
 """
 
 import hashlib
@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from autotune.imports import uncollected
 from autotune.machine import resources
 from autotune.runtime import private
 from autotune.runtime.capture import products, stored
 
 Function = Callable[..., Sequence[Tensor]]
-# Each of these ends a kernel.
-_LIBRARY_CALLS, _FEW_LIBRARY_CALLS = ("mm.", "addmm.", "bmm.", "convolution", "_linear"), 2
+_BUILDS_BEFORE_HEADERS = 2  # a process that has built so many traces will probably build more
 _built: dict[str, Function] = {}  # a search, or a cross-validation, builds one trace many times
 
 
@@ -59,7 +59,9 @@ def is_ready(key: str) -> bool:
     return key in _built or stored.path_of(key).exists()
 
 
-def build(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> Function:
+def build(
+    graph: GraphModule, inputs: list[Tensor], mode: str, key: str, cores: int = 0
+) -> Function:
     """Runs the kernels once, checking the strides, which some operations mispredict."""
     if key not in _built:
         with private.without_autocast():  # the trace has its own casts
@@ -68,7 +70,7 @@ def build(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> Func
                     loaded[0](list(inputs))
                 kernels = loaded[1]
             else:
-                kernels = _compile(graph, inputs, mode, key)
+                kernels = _compile(graph, inputs, mode, key, cores or resources.usable_cores())
 
         def run(*tensors: Tensor) -> Any:
             with private.without_autograd(), private.without_autocast():
@@ -78,34 +80,35 @@ def build(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> Func
     return _built[key]
 
 
-def build_once(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> None:
-    """In a process that builds nothing else, where few kernels do not repay precompiling."""
-    from torch._inductor import config
+def _inductor_compile(graph: GraphModule, inputs: list[Tensor], mode: str, cores: int) -> Any:
+    """With two shortcuts, or as Inductor would do it if either fails."""
+    with uncollected():
+        from torch import _inductor
+        from torch._inductor import compile_fx, cpu_vec_isa  # noqa: F401
 
-    names = [getattr(node.target, "__name__", "") for node in graph.graph.nodes]
-    library_calls = sum(name.startswith(_LIBRARY_CALLS) for name in names)
-    config.cpp_cache_precompile_headers = library_calls > _FEW_LIBRARY_CALLS
-    build(graph, [tensor.clone() for tensor in inputs], mode, key)
+        from autotune.runtime.capture import unity
+
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # that it finds no CUDA
+    try:
+        precompile = len(_built) >= _BUILDS_BEFORE_HEADERS or unity.headers_are_precompiled()
+        # Testing the C++ compiler on each of the CPU's instruction sets takes longer than this.
+        with unity.together(cores, precompile):
+            return _inductor.compile(graph, list(inputs), options(mode) | {"cpp.vec_isa_ok": True})
+    except Exception:
+        cpu_vec_isa.valid_vec_isa_list.cache_clear()
+        return _inductor.compile(graph, list(inputs), options(mode))
 
 
-def _compile(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> stored.Kernels:
+def _compile(
+    graph: GraphModule, inputs: list[Tensor], mode: str, key: str, cores: int
+) -> stored.Kernels:
     """The kernels alone, if a run shows that torch's wrappers only pass tensors to and fro.
 
     The wrappers take a tenth of the smallest models' step.
     """
-    from torch import _inductor
-    from torch._inductor import cpu_vec_isa
+    built = _inductor_compile(graph, inputs, mode, cores)
     from torch._inductor.output_code import CompiledFxGraph
 
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # that it finds no CUDA
-    try:
-        # Testing the C++ compiler on each of the CPU's instruction sets takes longer than this.
-        built: Any = _inductor.compile(
-            graph, list(inputs), options(mode) | {"cpp.vec_isa_ok": True}
-        )
-    except Exception:
-        cpu_vec_isa.valid_vec_isa_list.cache_clear()
-        built = _inductor.compile(graph, list(inputs), options(mode))
     call, called, passed = CompiledFxGraph.__call__, [], []
 
     def observed(code: Any, given: list[Any]) -> Any:

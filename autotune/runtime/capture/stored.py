@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -27,14 +28,14 @@ def path_of(key: str) -> Path:
     return Path(cache_dir(), "autotune", f"{key}.py")
 
 
-def _library(path: str, name: str) -> Any:
-    """As Inductor loads it."""
+def kernel_in(path: str, name: str) -> Any:
+    """As Inductor loads it. The last part of the module's name is the kernel's."""
     pointer = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
     os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(pointer)
     if name not in sys.modules:
         spec: Any = importlib.util.spec_from_file_location(name, path)
         sys.modules[name] = importlib.util.module_from_spec(spec)
-    return sys.modules[name].kernel
+    return getattr(sys.modules[name], name.rpartition(".")[2])
 
 
 def _names(*nodes: ast.AST) -> set[str]:
@@ -73,7 +74,7 @@ def _standalone(module: dict[str, Any]) -> str | None:
             and (name := ast.unparse(node.targets[0])) != "async_compile"
         ):
             library: Any = getattr(module[name], "__self__", None)
-            if getattr(library, "kernel", None) is not module[name]:
+            if not isinstance(library, ModuleType):
                 return None  # such as a Triton kernel
             kept += ast.parse(f"{name} = _library({library.__file__!r}, {library.__name__!r})").body
     used = _names(*kept)
@@ -108,7 +109,7 @@ def load(key: str) -> tuple[Kernels, Kernels] | None:
     with suppress(OSError, ImportError, SyntaxError, KeyError, ValueError):  # the cache was cleaned
         found, tree = [], ast.parse(path_of(key).read_text())
         for change in (ast.NodeTransformer(), _Unchecked()):
-            scope: dict[str, Any] = {"_library": _library}
+            scope: dict[str, Any] = {"_library": kernel_in}
             exec(compile(change.visit(tree), path_of(key), "exec"), scope)
             found.append(scope["call"])
         return found[0], found[1]
