@@ -22,6 +22,7 @@ class Clock:
         self.step_s = 0.0  # in all steps, less their pauses
         self.last_s = 0.0  # the latest step, whole
         self.data_s = 0.0  # waiting for the training loader, but for each epoch's first batch
+        self.backward_s = 0.0  # in the latest eager backward pass
         self.own_s = 0.0  # in our own work, such as checks and recordings
         self.in_tick = False
         self.on_step: Callable[[], None] | None = None

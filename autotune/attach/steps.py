@@ -139,7 +139,9 @@ class Steps:
                 if pending and simple and not private.is_observed(loss):
                     pending.hand_over()
                 else:
+                    began = perf_counter()
                     plain(loss, *arguments, **named)
+                    clock.backward_s = perf_counter() - began
             finally:
                 self._inside = False
             caller = sys._getframe(2)

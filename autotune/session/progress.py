@@ -14,6 +14,7 @@ from autotune.tuner.lock import sole_writer
 class State(BaseModel):
     identity: dict[str, Any] = {}  # of the job, if its study is unfinished
     best: dict[str, Any] = {}
+    eager_best: dict[str, Any] | None = None  # once only the recordings are left to try
     trained_s: float = 0.0
     trying: dict[str, Any] = {}  # found here at the start, they have killed the process
     killed: dict[str, Any] = {}

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from autotune import documents
 from autotune.diagnosis import findings
@@ -24,6 +25,7 @@ from autotune.tuner.outcome import Outcome
 from autotune.tuner.script import Job, ScriptSearch
 from autotune.tuner.space import ImpossiblePin
 
+Changes = dict[str, Any]
 _DIAGNOSIS_S, _INSPECTION_WINDOW_S, _TIMELINE_S = 12.0, 0.3, 2.0
 
 
@@ -46,10 +48,13 @@ class Study:
         self.context = Context(options.job, self.runner, resources.inspect(), budget, shown)
         self._search: ScriptSearch | None = None
         self._steps: Diagnosis | None = None
+        self._eager_best: Changes | None = None
         self.is_complete = False
         logger.setLevel(logger.level or logging.WARNING)
 
-    def start(self, journal: Path | None, resume: bool) -> None:
+    def start(self, journal: Path | None, resume: bool, eager_best: Changes | None) -> None:
+        """`eager_best` is what an earlier run found, if it got as far as the recordings."""
+        self._eager_best = eager_best if resume else None
         if self._options.mode == "diagnose":
             self.runner.start(self._diagnose)
         else:
@@ -74,8 +79,9 @@ class Study:
         waits = self._options.mode == "run"
         if waits:
             self._answers.leader = lambda: self._search.best if self._search else None
-        job = Job(self._answers.trained_s if waits else lambda: math.inf, self._found)
+        trained_s = self._answers.trained_s if waits else lambda: math.inf
         while not self.is_complete:
+            job = Job(trained_s, self._found, self._answers.model_share, self._eager_best)
             self._search = ScriptSearch(self.context, job)
             try:
                 self._found(self._search.run(journal, resume))
@@ -106,10 +112,15 @@ class Study:
         self._publish(outcome)
 
     @property
-    def best(self) -> dict[str, object]:
+    def best(self) -> Changes:
         """So far."""
         best = self._search and self._search.best
         return self._answers.changes(best) if best else {}
+
+    @property
+    def eager_best(self) -> Changes | None:
+        best = self._search and self._search.eager_best
+        return self._answers.changes(best) if best else self._eager_best
 
 
 def write_report(outcome: Outcome, path: Path, tuned: str) -> None:

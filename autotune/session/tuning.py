@@ -201,7 +201,8 @@ class Tuning:
         for name in self._options.pins.keys() & answers.fixed.keys():
             if self._options.pins[name] != getattr(answers.baseline, name):
                 study.unpin(name, answers.fixed[name])
-        study.start(Path(f"{path}.journal") if self.progress.is_ours else None, self._resumes)
+        journal = Path(f"{path}.journal") if self.progress.is_ours else None
+        study.start(journal, self._resumes, self.progress.state.eager_best)
         return study
 
     @property
@@ -254,6 +255,7 @@ class Tuning:
         elif study and self.answers:
             progress.state.identity = self.answers.setup.identity
             progress.state.best = study.best or progress.state.best
+            progress.state.eager_best = study.eager_best
             progress.state.trained_s = self.trained_s()
         progress.save()
         progress.release()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 LEAST_GAIN = 0.015  # as a log. A setting is not changed for less
 _MOST_PAIRS = 4  # what is still in doubt then is too small to matter
 _SURE = 1.5  # standard errors. A wrong win costs little, since the loser gets a second look
+_CLOSE = 0.5  # as a log: what other work can do to one short measurement
 
 
 class Decision(enum.StrEnum):
@@ -16,13 +17,18 @@ class Decision(enum.StrEnum):
     OPEN = enum.auto()
 
 
-def decide(gains: Sequence[float], margin: float, noise: float, more_time: bool = True) -> Decision:
+def decide(
+    gains: Sequence[float], margin: float, noise: float, more_time: bool = True, fewest: int = 1
+) -> Decision:
     """`gains` are the logs of a candidate's score over the best's, each from one pair of timings.
 
-    A loss needs no proof, since the runners-up are compared again later.
+    A loss needs no proof, since the runners-up are compared again later. A close result
+    stays open until there are `fewest` pairs.
     """
     lead = statistics.median_low(gains) - margin
     error = noise * math.sqrt(2 / len(gains))
+    if more_time and len(gains) < fewest and abs(lead) < _CLOSE / len(gains):
+        return Decision.OPEN
     if lead > _SURE * error:
         return Decision.WON
     if lead < (-error if margin < 0 else 0):

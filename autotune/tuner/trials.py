@@ -41,6 +41,7 @@ class Trials:
         self.costs = Costs(space.facts, context.budget, context.runner, self.history)
         self.timer = Timer(context, space, self.history, self.costs)
         self.checker = Checker(space.facts, self._run_check)
+        self.fewest_pairs = 1  # for a close comparison
         self.winners: list[Settings] = []
         self.cleared: list[Settings] = []  # by the learning check
         self.leaders: list[Settings] | None = None  # in a survey: who led, as yet unchecked
@@ -195,7 +196,7 @@ class Trials:
             gains = history.paired(candidate, best)
             more_time = self.leaders is None and self.affords(until, candidate, best)
             if gains:
-                decision = decide(gains, margin, history.noise, more_time)
+                decision = decide(gains, margin, history.noise, more_time, self.fewest_pairs)
             else:  # values from other comparisons only sort out
                 behind = math.log(self.value(best) / self.value(candidate)) + margin
                 hopeless = behind > 2 * history.noise or not more_time

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -31,6 +30,7 @@ from autotune.settings import DERIVED, Settings
 
 _OPERATION_S, _UPDATE_OPERATIONS = 8e-6, 7  # Python's and the dispatcher's time, and plain Adam's
 _LOST_AT_ONCE_S, _LOST_OF_TRAINED, _LOST_OF_SAVED = 1.0, 0.04, 0.25  # in this run
+_PASSES_PER_BACKWARD = 1.7  # both passes, over the backward one
 _MOST_ATTEMPTS = 3  # at a measurement into which a new model or shape falls
 _SHORTEST_WINDOW_S, _WINDOWS_PER_TRAINED = 0.06, 100  # so that a short job is not spent on trials
 
@@ -163,13 +163,22 @@ class Answers:
             self._apply(self.changes(leader))
             while self._lost_s > self._affordable_s():
                 yield
-        began, steps = perf_counter() - clock.own_s, clock.steps
+        loaders, steps = self._seams.loaders, clock.steps
+        waited_s = clock.data_s + loaders.starts_s
         found = yield from self._time(probe)
-        # The wait for a compiler is no trial.
-        if (pace := self._paces.get(leader)) and probe.settings.compile == "none":
-            took_s = perf_counter() - clock.own_s - began
-            self._lost_s += max(0.0, took_s - (clock.steps - steps) * pace.total_s)
+        # From the paces, since evaluation or a rollout may fall into a trial and is no loss.
+        best, pace = self._paces.get(leader), self._paces.get(probe.settings)
+        if best and pace and probe.settings.compile == "none":  # nor is the wait for a compiler
+            waited_s = clock.data_s + loaders.starts_s - waited_s
+            filling_s = best.wait_s if leader.cache == "none" else max(best.wait_s, pace.wait_s)
+            more_s = pace.work_s - best.work_s - filling_s
+            self._lost_s += max(0.0, waited_s + (clock.steps - steps) * more_s)
         return found
+
+    def model_share(self, settings: Settings) -> float:
+        """The part of a step that is its forward and backward passes, if it has been timed."""
+        pace = self._paces.get(settings)
+        return min(1.0, _PASSES_PER_BACKWARD * pace.backward_s / pace.total_s) if pace else 1.0
 
     def _affordable_s(self) -> float:
         clock, plain = self._seams.clock, self._paces.get(self.baseline)

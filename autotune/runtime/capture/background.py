@@ -1,5 +1,6 @@
 """Keeps a script from waiting for the compiler: it compiles on a free core, or once that pays."""
 
+import os
 from collections.abc import Callable
 from typing import Literal
 
@@ -10,6 +11,7 @@ from autotune.runtime import forked
 from autotune.runtime.capture import kernels
 
 When = Literal["now", "background", "later"]
+_LOWEST_PRIORITY = 19
 
 
 class NotYet(Exception):
@@ -17,6 +19,7 @@ class NotYet(Exception):
 
 
 def _store(graph: GraphModule, inputs: list[Tensor], mode: str, key: str) -> None:
+    os.nice(_LOWEST_PRIORITY)  # workers that fill a cache may need the core too
     kernels.build(graph, [tensor.clone() for tensor in inputs], mode, key, cores=1)
 
 

@@ -41,8 +41,8 @@ def _with_binding(kernel: _Kernel, entry: str) -> str:
         entry_function = entry
 
         @classmethod
-        def load_async(cls, code: str, *_: Any, **__: Any) -> None:
-            written.append(code)
+        def load_async(cls, *arguments: Any, **_: Any) -> None:
+            written.append(arguments[0])
 
     written: list[str] = []
     Binding.load_pybinding_async(kernel.argument_types, kernel.source)
