@@ -67,6 +67,8 @@ class Confirmation:
         if not self._trials.history.works(settings):
             return False
         gain = self._gain(settings, other)
+        if self.confirmed and self._trials.space.facts.supports.is_script:
+            return gain.value >= least  # it has led twice, and its owner has nothing to edit
         return gain.value >= least and (
             gain.low > 1 if self.confirmed else gain.value > _CLEAR_LEAD
         )
