@@ -50,8 +50,10 @@ def watching() -> str:
     job = contest.Job(contest.CONFIGS / "tabular_mlp.yaml")
     model, rows = job.make_model(), TensorDataset(*job.make_dataset()[:3200])
 
-    def epoch_s() -> float:
+    def epoch_s(seams: Seams | None = None) -> float:
         optimizer, began = torch.optim.Adam(model.parameters()), 0.0
+        if seams:
+            seams.settle()
         for count, batch in enumerate(DataLoader(rows, 32, shuffle=True)):
             began = time.perf_counter() if count == WARM_STEPS else began
             optimizer.zero_grad()
@@ -62,8 +64,7 @@ def watching() -> str:
     costs = []
     for _ in range(WATCHING_ROUNDS):
         plain_s, seams = epoch_s(), Seams(vetting.vet)
-        seams.loaders.may_change = False
-        costs.append((epoch_s() - plain_s, plain_s))
+        costs.append((epoch_s(seams) - plain_s, plain_s))
         seams.close()
     more_s, plain_s = (median(column) / (len(rows) / 32 - WARM_STEPS) for column in zip(*costs))
     return f"Watching costs {more_s * 1e6:.0f} us a step, or {more_s / plain_s:.1%} of this one."

@@ -151,7 +151,8 @@ class Loaders:
                 return private.iterate(loader)
             watched = self._find(loader)
             self._configure(watched)
-            return _Batches(self, watched, loader)
+            timed = self.may_change or self.reads(watched)
+            return _Batches(self, watched, loader) if timed else private.iterate(loader)
 
         def construct(loader: DataLoader[Any], *arguments: Any, **named: Any) -> None:
             plain(loader, *arguments, **named)

@@ -28,3 +28,4 @@ class Patches:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+        self._made.clear()

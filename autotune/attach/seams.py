@@ -19,7 +19,7 @@ class Seams:
         self._patches, self.clock = Patches(), Clock()
         self.loaders = Loaders(self.clock, self._patches, self.drop, vet)
         self.updates = Updates(self.clock, self._patches, self.drop)
-        self.steps = Steps(self.clock, self._patches)
+        self.steps = Steps(self.clock)
         self.changes: dict[str, Any] = {}
         self.dropped: dict[str, str] = {}  # each with its reason, for the rest of the run
         self.keeps_freed_memory = False
@@ -62,12 +62,20 @@ class Seams:
     def own_threads(self) -> int:
         return int(self._own.get("num_threads") or torch.get_num_threads())
 
+    def settle(self) -> None:
+        """The settings are final, so whatever serves only to change or to time them can go."""
+        self.clock.on_step, self.loaders.may_change = None, False
+        self.loaders.free_idle_caches()
+        self.steps.settle()
+
     def detach(self) -> None:
         """In a forked process, which has none of our threads and owns none of our children."""
-        self._patches.active, self.steps.compiler = False, None
+        self._patches.active = self.steps.patches.active = False
+        self.steps.compiler = None
         self.steps.close()
 
     def close(self) -> None:
         self.apply({})
         self.steps.close()
+        self.steps.patches.undo()
         self._patches.undo()

@@ -28,8 +28,8 @@ def _casts() -> bool:
 
 
 class Steps:
-    def __init__(self, clock: Clock, patches: Patches) -> None:
-        self._clock, self._settings = clock, Settings()
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._settings, self.patches = clock, Settings(), Patches()
         self._key: Hashable = None  # of the settings, unless the step runs as written
         self._kept: dict[Hashable, dict[Region, Replay]] = {}
         self._replays: dict[Region, Replay] = {}
@@ -40,7 +40,7 @@ class Steps:
         self.script_casts = False
         Region.handler = self._offered
         self._switch()
-        self._patch_backward(patches)
+        self._patch_backward(self.patches)
 
     @property
     def found(self) -> bool:
@@ -67,6 +67,12 @@ class Steps:
 
     def forget_others(self) -> None:
         self._kept = {key: each for key, each in self._kept.items() if each is self._replays}
+
+    def settle(self) -> None:
+        """`backward` is PyTorch's own again, unless it hands gradients over or marks the steps."""
+        self.forget_others()
+        if not self.is_on and self._clock.optimizers:
+            self.patches.undo()
 
     def close(self) -> None:
         Region.handler = None

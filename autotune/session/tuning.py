@@ -240,10 +240,7 @@ class Tuning:
 
     def _settle(self) -> None:
         """From here on, only the steps are counted."""
-        seams = self.seams
-        seams.clock.on_step, seams.loaders.may_change = None, False
-        seams.loaders.free_idle_caches()
-        seams.steps.forget_others()
+        self.seams.settle()
         self._keep_progress()
         self.on_finish()
 
