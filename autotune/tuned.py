@@ -99,11 +99,12 @@ def is_confirmed(path: Path) -> bool:
 
 
 def machine_changes(tuned: Tuned) -> list[str]:
+    """Word by word, since an editor may have quoted a number or changed a space."""
     here = resources.identity()
     return [
         f"{name} was {was}, and is {here[name]}"
         for name, was in tuned.machine.items()
-        if name in here and was != here[name]
+        if name in here and str(was).split() != str(here[name]).split()
     ]
 
 

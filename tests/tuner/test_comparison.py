@@ -17,3 +17,17 @@ from autotune.tuner.comparison import Decision, decide
 )
 def test_a_comparison_ends_when_the_lead_is_clear_of_the_noise(gains, margin, more_time, decision):
     assert decide(gains, margin, 0.04, more_time) is decision
+
+
+@pytest.mark.parametrize(
+    ("gains", "decision"),
+    [
+        ([-0.2], Decision.OPEN),
+        ([0.2, 0.2], Decision.OPEN),
+        ([0.2] * 3, Decision.WON),
+        ([0.8], Decision.WON),
+        ([-0.8], Decision.LOST),
+    ],
+)
+def test_only_a_close_result_waits_for_the_fewest_pairs(gains, decision):
+    assert decide(gains, 0.015, 0.04, fewest=3) is decision

@@ -1,0 +1,43 @@
+import gc
+import sys
+from importlib import import_module
+
+import pytest
+
+from autotune import imports
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(imports, "_LARGE_LIBRARIES", ("large",))
+    imports.speed_up_large_imports()
+    yield tmp_path / "large.py"
+    sys.modules.pop("large", None)
+    gc.enable()
+    gc.unfreeze()
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_collection_rests_during_a_large_import_and_is_then_as_it_was(library, collecting):
+    library.write_text("import gc\ncollected = gc.isenabled()")
+    gc.enable() if collecting else gc.disable()
+    large = import_module("large")
+    assert (large.collected, gc.isenabled()) == (False, collecting)
+    assert type(large.__loader__).__name__ == "SourceFileLoader"
+
+
+def test_a_failed_import_leaves_collection_on(library):
+    library.write_text("1 / 0")
+    with pytest.raises(ZeroDivisionError):
+        import_module("large")
+    assert gc.isenabled()
+
+
+def test_what_the_program_froze_stays_frozen(library):
+    library.write_text("")
+    gc.freeze()
+    frozen = gc.get_freeze_count()
+    import_module("large")
+    assert gc.get_freeze_count() == pytest.approx(frozen, rel=0.01)
