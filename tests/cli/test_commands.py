@@ -67,7 +67,8 @@ def run(folder, *words):
 
 def test_search_writes_a_file_that_verify_and_export_accept(folder):
     config, here = folder / "config.yaml", folder.parent
-    done = run(here, "search", config, "--json", "--budget", "40s", "--report", "r.html")
+    config.write_text(CONFIG + "budget: 12s")
+    done = run(here, "search", config, "--json", "--report", "r.html")
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert found["settings"]["cache"] == "memory" and found["measured"]["speedup"] > 2

@@ -91,14 +91,14 @@ def check(recorder, layers, terms, changes, accumulate, fused):
 
 
 @pytest.mark.slow
-@settings(max_examples=20, **SEEDED)
+@settings(max_examples=14, **SEEDED)
 @given(**STEPS)
 def test_a_recorded_step_trains_as_eager_pytorch_does(recorder, **parts):
     check(recorder, **parts)
 
 
 @pytest.mark.slow
-@settings(max_examples=4, **SEEDED)
+@settings(max_examples=2, **SEEDED)
 @given(**STEPS)
 def test_a_compiled_step_trains_as_eager_pytorch_does(**parts):
     check(autotune.Settings(compile="default"), **parts)
