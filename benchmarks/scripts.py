@@ -23,7 +23,8 @@ WATCHING_ROUNDS, WARM_STEPS = 200, 20
 
 def race(name: str) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": folder, "AUTOTUNE_CACHE_DIR": folder}
+        cache = os.path.join(folder, "cache")
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "AUTOTUNE_CACHE_DIR": cache}
 
         def timed(*start: str) -> tuple[float, str]:
             command, began = [sys.executable, *start, SCRIPTS / f"{name}.py"], time.perf_counter()
