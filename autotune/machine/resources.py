@@ -74,12 +74,18 @@ def usable_memory(root: Path = ROOT) -> tuple[int, int]:
     return min(total for total, _ in limits), max(0, min(free for _, free in limits))
 
 
-def cpu_name() -> str:
+def cpu_info(field: str) -> str:
+    """Linux's word on the first core, or nothing."""
     info = Path("/proc/cpuinfo")
     for line in info.read_text().splitlines() if info.exists() else []:
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+        name, _, value = line.partition(":")
+        if name.strip() == field:
+            return value.strip()
+    return ""
+
+
+def cpu_name() -> str:
+    return cpu_info("model name") or platform.processor() or platform.machine()
 
 
 def gpu_names() -> list[str]:

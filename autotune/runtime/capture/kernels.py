@@ -49,7 +49,8 @@ def key_of(graph: GraphModule, inputs: list[Tensor], mode: str) -> str:
     layout = [(t.shape, t.stride(), t.dtype, t.device) for t in inputs]
     constants = [(t.dtype, t.tolist()) for t in (*graph.buffers(), *graph.parameters())]
     flags = torch.get_num_threads(), private.tf32(), torch.are_deterministic_algorithms_enabled()
-    machine = torch.__version__, sys.version, resources.cpu_name()
+    # Virtual machines give one name to processors with different instructions.
+    machine = torch.__version__, sys.version, resources.cpu_name(), resources.cpu_info("flags")
     return hashlib.sha256(
         repr((graph.code, layout, constants, mode, flags, machine)).encode()
     ).hexdigest()

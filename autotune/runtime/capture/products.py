@@ -13,14 +13,17 @@ from autotune.runtime import private
 # In multiplications: what takes about as long as a call into BLAS, and what repays one into oneDNN.
 _SMALL, _LARGE = 2**16, 2**21
 NAMESPACE = "autotune"  # of the operator that stands for `mkldnn`'s
+_ZEN_5 = 26  # its CPU family. Zen 4 runs AVX-512 in two halves, and oneDNN is slower there
 _LEAST_SIDE = 32  # a narrower matrix cannot fill oneDNN's registers
 
 
 @functools.cache
 def _onednn_is_faster() -> bool:
     """On AMD's processors MKL leaves AVX-512 unused, and oneDNN does not."""
+    if resources.cpu_info("vendor_id") != "AuthenticAMD" or not torch.backends.mkl.is_available():
+        return False
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide and "AMD" in resources.cpu_name() and torch.backends.mkl.is_available()
+    return wide and int(resources.cpu_info("cpu family")) >= _ZEN_5
 
 
 @functools.cache
