@@ -95,7 +95,7 @@ def test_noise_does_not_put_back_what_pays(monkeypatch):
         return after
 
     monkeypatch.setattr(searching, "revert_idle", observed)
-    for seed in range(20):
+    for seed in range(60):
         job = Job(cores=2, compute_s=1e-3)
         machine = Scripted(job, speed, noise=0.2, seed=seed, data=RANDOM, compile_s=30)
         machine.search(search={"batch_size": 32}, budget=120)
@@ -107,10 +107,10 @@ def test_a_tiny_job_stops_early():
 
 
 def test_a_gain_is_rarely_claimed_where_every_setting_is_the_same():
-    machines = [Scripted(speed=lambda _: 5000.0, noise=0.06, seed=seed) for seed in range(20)]
+    machines = [Scripted(speed=lambda _: 5000.0, noise=0.06, seed=seed) for seed in range(40)]
     outcomes = [machine.search(search=SAME, budget=30) for machine in machines]
     wins = [outcome for outcome in outcomes if outcome.tuned.settings != outcome.facts.baseline]
-    assert len(wins) <= 1
+    assert len(wins) <= 2
     assert all(o.tuned.measured.speedup == 1 for o in outcomes if o not in wins)
 
 
@@ -128,8 +128,8 @@ def slow_and_noisy(seed, noise):
 
 
 def test_a_large_lead_gets_the_rounds_that_its_noise_needs():
-    outcomes = [slow_and_noisy(seed, 0.12) for seed in range(15)]
-    assert sum(outcome.tuned.settings.autocast == "bf16" for outcome in outcomes) >= 14
+    outcomes = [slow_and_noisy(seed, 0.12) for seed in range(30)]
+    assert sum(outcome.tuned.settings.autocast == "bf16" for outcome in outcomes) >= 29
     assert max(outcome.search_s for outcome in outcomes) <= 1.15 * 120
 
 
