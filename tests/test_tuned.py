@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import autotune
 from autotune import AutotuneWarning, ConfigError, Settings, documents, tuned
 from autotune.machine import resources
-from autotune.tuned import Checks, Choice, Measured, Tuned, machine_changes
+from autotune.tuned import Checks, Choice, Measured, Tuned
 
 pytestmark = pytest.mark.filterwarnings("error::autotune.errors.AutotuneWarning")
 
@@ -104,7 +104,7 @@ def test_quotes_and_other_spaces_make_no_other_machine():
     retyped = {
         k: str(v).replace(" ", "\N{NO-BREAK SPACE}") for k, v in resources.identity().items()
     }
-    assert machine_changes(Tuned(settings=Settings(), machine=retyped)) == []
+    assert tuned.machine_changes(Tuned(settings=Settings(), machine=retyped)) == []
 
 
 def test_same_batch_never_gives_another_batch(path):
