@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -83,7 +83,7 @@ class LoaderConfig(_Strict):
     worker_init_fn: OptionalRef = None
 
     @model_validator(mode="after")
-    def _one_order(self) -> Self:
+    def _one_order(self) -> "LoaderConfig":
         orders = [name for name in ("shuffle", "sampler", "batch_sampler") if getattr(self, name)]
         if len(orders) > 1:
             raise ValueError(f"`{orders[0]}` and `{orders[1]}` both set the order. Keep one")
@@ -145,7 +145,7 @@ class Config(_Strict):
         return choices
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _consistent(self) -> "Config":
         for names in (("step", "loss", "update"), ("epochs", "max_updates")):
             given = [name for name in names if getattr(self, name)]
             if len(given) > 1:

@@ -2,7 +2,8 @@
 
 import enum
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 
 class ConfigError(ValueError):
@@ -17,21 +18,21 @@ class AutotuneWarning(UserWarning):
     """Something was turned off, or may not be what the script intends."""
 
 
-class Cause(enum.StrEnum):
+class Cause(str, enum.Enum):
     """The causes that some code acts on. It never reads a message to find them."""
 
-    OTHER = enum.auto()
-    BAD_CONFIG = enum.auto()
-    STATEFUL_DATASET = enum.auto()
-    WRONG_WITH_WORKERS = enum.auto()
-    NEEDS_GRADIENT = enum.auto()
-    UNPICKLABLE = enum.auto()
-    NO_HEADROOM = enum.auto()
-    NO_COMPILER = enum.auto()
-    UNRECORDABLE = enum.auto()
-    FAILED_CAPTURE = enum.auto()  # which can leak its memory until the process ends
-    OUR_FAULT = enum.auto()
-    ANOTHER_RANK = enum.auto()
+    OTHER = "other"
+    BAD_CONFIG = "bad_config"
+    STATEFUL_DATASET = "stateful_dataset"
+    WRONG_WITH_WORKERS = "wrong_with_workers"
+    NEEDS_GRADIENT = "needs_gradient"
+    UNPICKLABLE = "unpicklable"
+    NO_HEADROOM = "no_headroom"
+    NO_COMPILER = "no_compiler"
+    UNRECORDABLE = "unrecordable"
+    FAILED_CAPTURE = "failed_capture"  # which can leak its memory until the process ends
+    OUR_FAULT = "our_fault"
+    ANOTHER_RANK = "another_rank"
 
 
 class Reason(str):
@@ -58,3 +59,10 @@ def warn(message: str) -> None:
         listeners[-1](message)
     else:
         warnings.warn(message, AutotuneWarning, stacklevel=2)
+
+
+@contextmanager
+def ignoring_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield

@@ -17,7 +17,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
-from typing import Any, Self
+from typing import Any
 
 import psutil
 import torch._dynamo  # noqa: F401  (the first optimizer would import it in every contender)
@@ -105,7 +105,7 @@ class Contender:
             self._process.join()
             self._pipe.close()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Contender":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -89,7 +89,7 @@ def launch(command: Command) -> None:
     path = os.path.join(os.getcwd(), command.target)
     sys.argv = ["-m" if command.is_module else command.target, *command.arguments]
     folder = path if os.path.isdir(path) else os.path.dirname(os.path.realpath(path))
-    if not sys.flags.safe_path:
+    if not getattr(sys.flags, "safe_path", False):  # new in Python 3.11
         sys.path[0] = os.getcwd() if command.is_module else folder
     run_module = vars(runpy)["_run_module_as_main"]  # which is what `python -m` calls
     try:

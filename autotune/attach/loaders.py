@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from autotune import _torch
 from autotune.attach.clock import Clock
 from autotune.attach.patches import Patches
 from autotune.records import DataFacts
-from autotune.runtime import private, source, tree
+from autotune.runtime import source, tree
 from autotune.runtime.data import stores
 from autotune.runtime.data.reader import Reader
 from autotune.runtime.data.transfer import Stay
@@ -27,7 +28,7 @@ _made_at: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 
 
 def _can_be_handed_over(loader: DataLoader[Any]) -> bool:
-    plain = private.iterates_plainly(loader) and getattr(loader, "in_order", True)
+    plain = _torch.iterates_plainly(loader) and getattr(loader, "in_order", True)
     return plain and not isinstance(loader.dataset, IterableDataset)
 
 
@@ -80,7 +81,7 @@ class _Batches:
             self._epoch = self._reader.begin()
             self._batches: Iterator[Any] = self._reader.serve(*self._epoch)
         else:
-            self._batches = private.iterate(loader)
+            self._batches = _torch.iterate(loader)
         watched.epochs += 1
         self._start_s, self._first = perf_counter() - began, True
 
@@ -148,11 +149,11 @@ class Loaders:
 
         def iterate(loader: DataLoader[Any]) -> Any:
             if not (patches.active and clock.is_trainer()):
-                return private.iterate(loader)
+                return _torch.iterate(loader)
             watched = self._find(loader)
             self._configure(watched)
             timed = self.may_change or self.reads(watched)
-            return _Batches(self, watched, loader) if timed else private.iterate(loader)
+            return _Batches(self, watched, loader) if timed else _torch.iterate(loader)
 
         def construct(loader: DataLoader[Any], *arguments: Any, **named: Any) -> None:
             plain(loader, *arguments, **named)

@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
+from autotune import _torch
 from autotune.attach.clock import Clock
 from autotune.attach.loaders import Loaders, Vet
 from autotune.attach.patches import Patches
 from autotune.attach.steps import Steps
 from autotune.attach.updates import Updates
 from autotune.machine import allocator
-from autotune.runtime import private, process
+from autotune.runtime import process
 from autotune.settings import Settings
 
 
@@ -46,7 +47,7 @@ class Seams:
     def _set_process(self, changes: dict[str, Any]) -> None:
         now = {
             "num_threads": torch.get_num_threads(),
-            "tf32": private.tf32(),
+            "tf32": _torch.tf32(),
             "cudnn_benchmark": torch.backends.cudnn.benchmark,
         }
         # A value that is not the one that we left is the script's.

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from autotune import _torch
 from autotune.attach.clock import Clock
 from autotune.attach.patches import Patches
 from autotune.attach.regions import Region
-from autotune.runtime import private, tree
+from autotune.runtime import tree
 from autotune.settings import RECORDED, Settings
 
 if TYPE_CHECKING:  # they import the compiler, which a script may never need
@@ -142,7 +143,7 @@ class Steps:
                 if pending:
                     pending.take_hooks()
                 simple = pending and not (arguments or named) and pending.is_loss(loss)
-                if pending and simple and not private.is_observed(loss):
+                if pending and simple and not _torch.is_observed(loss):
                     pending.hand_over()
                 else:
                     began = perf_counter()

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.optim import SGD, Optimizer
 
+from autotune import _torch
 from autotune.attach.clock import Clock
 from autotune.attach.patches import Patches
-from autotune.runtime import private, source
+from autotune.runtime import source
 from autotune.runtime.step import optimizers
 from autotune.runtime.step.direct import DirectKernel
 
@@ -43,7 +44,7 @@ def _miniature(optimizer: Optimizer) -> Optimizer:
         for p, twin in zip(active, groups[-1]["params"]):
             twin.grad = some(p.grad)
             state[twin] = {k: some(value) for k, value in optimizer.state.get(p, {}).items()}
-    return private.optimizer_like(optimizer, groups, state)
+    return _torch.optimizer_like(optimizer, groups, state)
 
 
 def _agrees(optimizer: Optimizer, plain_step: Callable[[Any], Any]) -> bool:
@@ -66,7 +67,7 @@ class Updates:
         self._checked: weakref.WeakSet[Any] = weakref.WeakSet()
         self._fuses = self._inside = False
         self.fused_steps, self.line = 0, ""
-        prepare, zero = getattr(Optimizer, private.PREPARES_STEP), Optimizer.zero_grad
+        prepare, zero = getattr(Optimizer, _torch.PREPARES_STEP), Optimizer.zero_grad
 
         def prepared(optimizer: Optimizer) -> None:
             prepare(optimizer)
@@ -83,7 +84,7 @@ class Updates:
                     p.grad = None
             return None
 
-        patches.replace(Optimizer, private.PREPARES_STEP, prepared)
+        patches.replace(Optimizer, _torch.PREPARES_STEP, prepared)
         patches.replace(Optimizer, "zero_grad", zero_grad)
         for kind in _subclasses(Optimizer):  # a notebook may have made its optimizer already
             if getattr(vars(kind).get("step"), "hooked", False):
@@ -108,14 +109,14 @@ class Updates:
         plain, clock = kind.step, self._clock
         if self._patches.has_made(plain):
             return
-        fusable = private.is_torchs(plain)
+        fusable = _torch.is_torchs(plain)
 
         def step(optimizer: Optimizer, *arguments: Any, **named: Any) -> Any:
             if is_compiling() or self._inside or not (self._patches.active and clock.is_trainer()):
                 return plain(optimizer, *arguments, **named)
             self._inside = True
             try:
-                if self._fuses and fusable and not private.has_step_hooks(optimizer):
+                if self._fuses and fusable and not _torch.has_step_hooks(optimizer):
                     result = self._fused_step(optimizer, plain, *arguments, **named)
                 else:
                     result = plain(optimizer, *arguments, **named)

@@ -54,12 +54,12 @@ Verbose = Annotated[
 ]
 
 
-class Trainer(enum.StrEnum):
+class Trainer(str, enum.Enum):
     lightning = "lightning"
     transformers = "transformers"
 
 
-class CacheAction(enum.StrEnum):
+class CacheAction(str, enum.Enum):
     list = "list"
     clear = "clear"
 

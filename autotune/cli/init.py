@@ -3,7 +3,6 @@
 import ast
 import os
 import re
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from autotune import documents
 from autotune.capabilities import LOOPS
 from autotune.cli.constants import UNKNOWN
 from autotune.cli.habits import Habits, reference
-from autotune.errors import ConfigError
+from autotune.errors import ConfigError, ignoring_warnings
 
 Definition = ast.FunctionDef | ast.ClassDef
 
@@ -82,7 +81,7 @@ def _parse(script: Path) -> ast.Module:
         raise ConfigError(f"{script}: is a notebook. Call `autotune.search` in it, with no config.")
     try:
         # The script's own warnings, such as for a stray backslash, are not ours to give.
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             return ast.parse(script.read_bytes())
     except OSError as error:
         raise ConfigError(f"{script}: cannot be read: {error.strerror}. Check the path.") from None

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from autotune import _torch
 from autotune.config import Reference
 from autotune.probes.questions import Describe
 from autotune.records import Setup
-from autotune.runtime import distributed, private, process, source, tree
+from autotune.runtime import distributed, process, source, tree
 from autotune.workload import loops, references
 from autotune.workload.loading import Batches
 from autotune.workload.workload import Workload, first_rate, seed
@@ -134,7 +135,7 @@ def describe(workload: Workload, probe: Describe) -> Setup:
         accelerate=config.loop == "own" and _imports("accelerate"),
         own_optimizer=own_optimizer,
         own_update=bool(config.update) or not getattr(model, "automatic_optimization", True),
-        cpu_precisions=private.cpu_precisions(),
+        cpu_precisions=_torch.cpu_precisions(),
         threads=torch.get_num_threads(),
         forks=workload.forks,
         cannot_spawn=_cannot_spawn(workload),

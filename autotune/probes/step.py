@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from autotune import _torch
 from autotune.errors import ConfigError
 from autotune.probes import lines
 from autotune.probes.questions import InspectStep
 from autotune.records import StepFacts
-from autotune.runtime import private, process, source, tree
+from autotune.runtime import process, source, tree
 from autotune.runtime.capture.refusals import KEEP_IN_TENSORS, VALIDATE_ARGS, validates
 from autotune.runtime.step import layers, optimizers
 from autotune.runtime.step.backward import Backward
@@ -26,7 +27,7 @@ _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class Operations(private.TorchDispatchMode):
+class Operations(_torch.TorchDispatchMode):
     """Counts a step's operations, and finds the lines that read a value and so wait for a GPU."""
 
     def __init__(self) -> None:

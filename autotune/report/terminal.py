@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from typing import Self, TextIO
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -63,7 +63,7 @@ class Progress(logging.Handler):
         self._stage, self._trials, self._best = "Starting", 0, 0.0
         self._live: Live | None = None
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Progress":
         if not _LOG.hasHandlers():  # a program that has set up logging gets the records there
             _LOG.addHandler(self)
         console = self._screen.console

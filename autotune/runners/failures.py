@@ -11,9 +11,10 @@ from multiprocessing import reduction
 import numpy as np
 import torch
 
+from autotune import _torch
 from autotune.errors import Cause, ConfigError, Rejected, WorkloadError
 from autotune.records import Failure, FailureKind
-from autotune.runtime import private, source
+from autotune.runtime import source
 
 _BUS_ERROR = -getattr(signal, "SIGBUS", 7)  # as an exit code
 _TORCH = os.path.dirname(torch.__file__)
@@ -61,7 +62,7 @@ def classify(error: BaseException, in_worker: str = "") -> Failure:
     if line := source.failing_line(error):
         reason = f"{line} raised {reason}"
     text = f"{type(error).__name__}: {error} {error.__cause__ or ''}"
-    if _BUS_ERROR in private.worker_exit_codes(error):  # which PyTorch does not always say
+    if _BUS_ERROR in _torch.worker_exit_codes(error):  # which PyTorch does not always say
         text += " Bus error"
     if in_worker:
         reason, text = f"a worker could not send its batch: {in_worker:.200}", f"{in_worker} {text}"

@@ -7,12 +7,13 @@ import signal
 import tempfile
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
+
+from autotune.errors import ignoring_warnings
 
 AVAILABLE = hasattr(os, "fork")
 _POLL_S = 0.005
@@ -32,7 +33,7 @@ class Forked:
             pickle.dump(result, self._file)
             self._file.flush()
 
-        with warnings.catch_warnings(action="ignore"):  # of threads, which the copy does not use
+        with ignoring_warnings():  # of threads, which the copy does not use
             self._pid = os.fork()
         if self._pid:
             return

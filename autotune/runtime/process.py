@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from autotune import _torch
 from autotune.errors import warn
 from autotune.machine import allocator
-from autotune.runtime import private
 from autotune.settings import Settings, describe
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,7 +31,7 @@ def usable(settings: Settings) -> Settings:
             changes, cause = {"autocast": "none"}, "this GPU only emulates bf16"
     elif settings.on_cuda or (settings.device == "mps" and not torch.backends.mps.is_available()):
         changes = {"device": "cpu", "cuda_graph": False, "pin_memory": False}
-        if settings.autocast not in private.cpu_precisions():
+        if settings.autocast not in _torch.cpu_precisions():
             changes["autocast"] = "none"
     elif settings.cuda_graph:
         changes, cause = {"cuda_graph": False}, f"the device is {settings.device}, not cuda"
@@ -58,7 +58,7 @@ def device_of(settings: Settings) -> torch.device:
 
 def _set_tf32(on: bool) -> None:
     """By the older flag, which sets both. The newer alone would make Inductor's getters raise."""
-    if private.tf32() != on:
+    if _torch.tf32() != on:
         torch.backends.cuda.matmul.allow_tf32 = on
 
 
@@ -95,7 +95,7 @@ def autocast(settings: Settings) -> AbstractContextManager[Any]:
 def restored() -> Iterator[None]:
     """Undo `apply` afterwards, but for the allocator."""
     threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
-    tf32, precision = private.tf32(), torch.backends.fp32_precision  # type: ignore[attr-defined]
+    tf32, precision = _torch.tf32(), torch.backends.fp32_precision  # type: ignore[attr-defined]
     try:
         with warnings.catch_warnings():
             yield

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import distributed as dist
 
-from autotune.runtime import private
+from autotune import _torch
 
 _PATIENCE = timedelta(minutes=5)  # for rank 0 to reach the step, if the ranks do not exchange any
 
 
 class Ranks:
     def __init__(self) -> None:
-        self._store = dist.PrefixStore("autotune", private.default_store())
+        self._store = dist.PrefixStore("autotune", _torch.default_store())
         self._step, self.following = 0, True
 
     @classmethod

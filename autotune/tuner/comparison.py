@@ -11,7 +11,7 @@ _SURE = 1.5  # standard errors. A wrong win costs little, since the loser gets a
 _CLOSE = 0.5  # as a log: what other work can do to one short measurement
 
 
-class Decision(enum.StrEnum):
+class Decision(enum.Enum):
     WON = enum.auto()
     LOST = enum.auto()
     OPEN = enum.auto()

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
+from autotune import _torch
 from autotune.errors import ConfigError
-from autotune.runtime import private
 
 
 class Batches(IterableDataset[Any]):
@@ -69,7 +69,7 @@ class Loading:
 
 
 def _read(loader: DataLoader[Any]) -> Loading:
-    if type(loader).__iter__ is not DataLoader.__iter__ or not private.iterates_plainly(loader):
+    if type(loader).__iter__ is not DataLoader.__iter__ or not _torch.iterates_plainly(loader):
         return _own_batches(loader)
     names = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
     implied = {name: getattr(loader, name) for name in names}

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import matplotlib
 import pytest
@@ -42,7 +42,7 @@ JOB = {"model": "train.py:make_model", "dataset": "train.py:make_dataset"}
 
 def trial(speed, status="ok", reason="", **changes):
     timing = Timing(speed) if speed else None
-    return Trial(BASELINE.replace(**changes), status, datetime.now(UTC), reason, timing)
+    return Trial(BASELINE.replace(**changes), status, datetime.now(timezone.utc), reason, timing)
 
 
 def outcome(settings=TUNED, setup=None, measured=None, note="No bf16: the GPU lacks it.", **keys):

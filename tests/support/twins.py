@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import random
-import warnings
 
 import numpy as np
 import torch
 from torch import nn
 
 import autotune
+from autotune.errors import ignoring_warnings
 
 
 def mlp():
@@ -103,7 +103,7 @@ def same_training(script, settings, tolerance=1e-4):
         steps.clear()
         seed()
         with (
-            warnings.catch_warnings(action="ignore"),
+            ignoring_warnings(),
             torch.device(settings.device) if settings.on_cuda else contextlib.nullcontext(),
         ):
             results.append(flat([script(make), torch.rand(1), random.random(), np.random.rand()]))

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune import _torch
 from autotune.attach.loaders import Watched
 from autotune.attach.seams import Seams
 from autotune.records import Setup
-from autotune.runtime import distributed, private, process
+from autotune.runtime import distributed, process
 from autotune.runtime.data.workers import start_method
 from autotune.settings import LOADING, RECORDED
 
@@ -37,7 +38,7 @@ class Model:
                 waiting += [following for following, _ in node.next_functions]
         leaves = [node.variable for node in seen if hasattr(node, "variable")]
         weights = {order for p in leaves for order in (p.shape, p.shape[::-1])}
-        results = [shape for node in seen for shape in private.result_shapes(node)]
+        results = [shape for node in seen for shape in _torch.result_shapes(node)]
         results = [shape for shape in results if shape and shape not in weights]
         most = max(map(len, results), default=0)
         sizes = sorted(shape[0] for shape in results if len(shape) == most)
@@ -67,7 +68,7 @@ def cannot_change(seams: Seams, model: Model) -> dict[str, str]:
         fixed |= dict.fromkeys(LOADING, "its loader is a stream, or reads in a way of its own")
     if seams.steps.script_casts:
         fixed["autocast"] = "it chooses its own precision"
-    if private.tf32() and not seams.changes.get("tf32"):
+    if _torch.tf32() and not seams.changes.get("tf32"):
         fixed["tf32"] = "it chooses its own precision"
     if torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
         fixed["cudnn_benchmark"] = "it asks for deterministic kernels"
@@ -109,7 +110,7 @@ def describe(seams: Seams, model: Model) -> Setup:
         implied={**implied, "device": device.type},
         rows=len(dataset) if isinstance(dataset, Sized) else None,
         own_batches=True,
-        cpu_precisions=private.cpu_precisions(),
+        cpu_precisions=_torch.cpu_precisions(),
         threads=seams.own_threads,
         forks=start_method() == "fork",
         world_size=distributed.world_size(),

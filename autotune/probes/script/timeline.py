@@ -64,7 +64,7 @@ class Sampler:
         self._phase = phase
         self._phases[phase] += took_s
         if line:
-            self._lines[*line, phase] += took_s
+            self._lines[(*line, phase)] += took_s
         self._last = time.perf_counter()
         if self.works:
             signal.setitimer(signal.ITIMER_REAL, _INTERVAL_S)

@@ -1,6 +1,5 @@
 """Records a function of tensors as a CUDA Graph."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune.errors import Cause
+from autotune.errors import Cause, ignoring_warnings
 from autotune.runtime.capture.refusals import Unrecordable
 
 
@@ -36,7 +35,7 @@ class CudaGraph:
     def refusing_waits(self) -> Iterator[None]:
         """A wait raises here, where that does no harm. In a capture it can spoil the process."""
         mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        with ignoring_warnings():  # that the mode is a prototype
             torch.cuda.set_sync_debug_mode("error")
         try:
             yield

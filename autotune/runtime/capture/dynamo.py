@@ -6,7 +6,6 @@ The project's private Dynamo APIs are all here.
 import random
 import re
 import types
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +18,7 @@ from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.misc import RandomVariable
 from torch.fx import GraphModule, Node
 
+from autotune.errors import ignoring_warnings
 from autotune.runtime import source
 from autotune.runtime.capture import refusals
 from autotune.runtime.capture.refusals import Unrecordable
@@ -128,7 +128,7 @@ def _leaving_no_mark() -> Iterator[None]:
     """Dynamo's code draws from `random` before it calls the graph, and feeds it the numbers."""
     state = random.getstate()
     try:
-        with warnings.catch_warnings(action="ignore"), strict(**_RECORDING_OPTIONS):
+        with ignoring_warnings(), strict(**_RECORDING_OPTIONS):
             yield
     finally:
         random.setstate(state)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune.runtime import private, process
+from autotune import _torch
+from autotune.runtime import process
 
 
 class Delivery:
@@ -25,8 +26,8 @@ class Delivery:
             if not all(tensor.is_leaf for tensor in owners):
                 return False
             self._leaves = owners
-            self._nodes, self._hooks = private.accumulator_hooks(owners)
-        return not (any(self._hooks) or private.have_gradient_hooks(owners))
+            self._nodes, self._hooks = _torch.accumulator_hooks(owners)
+        return not (any(self._hooks) or _torch.have_gradient_hooks(owners))
 
 
 class Pending:
@@ -85,9 +86,9 @@ class Pending:
     def take_hooks(self) -> None:
         """Before a backward pass. Autograd would call a hook on another result with None."""
         for index, reference in self._others.items():
-            if (tensor := reference()) is not None and private.is_observed(tensor):
-                hooks = private.take_hooks(tensor)
-                self._hooks[index] = partial(private.run_hooks, tensor, hooks)
+            if (tensor := reference()) is not None and _torch.is_observed(tensor):
+                hooks = _torch.take_hooks(tensor)
+                self._hooks[index] = partial(_torch.run_hooks, tensor, hooks)
 
     def not_differentiable(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         return [t for i, t in enumerate(outputs) if i not in self._recording.differentiable]
@@ -98,7 +99,7 @@ class Pending:
         plain = given.keys() == {recording.loss} and not self._hooks
         if self.gradients and plain and not torch.is_grad_enabled():
             factor = given[recording.loss].reshape(())
-            found = dict(zip(recording.owners, private.foreach_mul(self.gradients, factor)))
+            found = dict(zip(recording.owners, _torch.foreach_mul(self.gradients, factor)))
             return [found.get(index) for index in recording.trained]
         return self._recompute(given)
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from autotune import _torch
 from autotune.imports import uncollected
 from autotune.machine import resources
-from autotune.runtime import private
 from autotune.runtime.capture import products, stored
 
 Function = Callable[..., Sequence[Tensor]]
@@ -48,7 +48,7 @@ def key_of(graph: GraphModule, inputs: list[Tensor], mode: str) -> str:
     """Of all that the compiled code depends on."""
     layout = [(t.shape, t.stride(), t.dtype, t.device) for t in inputs]
     constants = [(t.dtype, t.tolist()) for t in (*graph.buffers(), *graph.parameters())]
-    flags = torch.get_num_threads(), private.tf32(), torch.are_deterministic_algorithms_enabled()
+    flags = torch.get_num_threads(), _torch.tf32(), torch.are_deterministic_algorithms_enabled()
     # Virtual machines give one name to processors with different instructions.
     machine = torch.__version__, sys.version, resources.cpu_name(), resources.cpu_info("flags")
     return hashlib.sha256(
@@ -65,16 +65,16 @@ def build(
 ) -> Function:
     """Runs the kernels once, checking the strides, which some operations mispredict."""
     if key not in _built:
-        with private.without_autocast():  # the trace has its own casts
+        with _torch.without_autocast():  # the trace has its own casts
             if loaded := stored.load(key):
-                with private.without_autograd():
+                with _torch.without_autograd():
                     loaded[0](list(inputs))
                 kernels = loaded[1]
             else:
                 kernels = _compile(graph, inputs, mode, key, cores or resources.usable_cores())
 
         def run(*tensors: Tensor) -> Any:
-            with private.without_autograd(), private.without_autocast():
+            with _torch.without_autograd(), _torch.without_autocast():
                 return kernels(list(tensors))
 
         _built[key] = run

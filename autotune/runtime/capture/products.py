@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune import _torch
 from autotune.machine import resources
-from autotune.runtime import private
 
 # In multiplications: what takes about as long as a call into BLAS, and what repays one into oneDNN.
 _SMALL, _LARGE = 2**16, 2**21
@@ -30,7 +30,7 @@ def _onednn_is_faster() -> bool:
 def _onednn_linear() -> Any:
     """Under a name of ours, since Inductor takes oneDNN's own only with constant weights."""
     name = f"{NAMESPACE}::_linear_pointwise"
-    operator = private.onednn_linear()
+    operator = _torch.onednn_linear()
     if operator is None:
         return None
     arguments = "Tensor x, Tensor w, Tensor? bias, str then, Scalar?[] scalars, str? algorithm"

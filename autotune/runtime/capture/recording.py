@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from autotune.runtime import private, process
+from autotune import _torch
+from autotune.runtime import process
 from autotune.runtime.capture import kernels, refusals
 from autotune.runtime.capture.background import Compiler, NotYet
 from autotune.runtime.capture.cuda_graphs import Captured, Graphs
@@ -34,7 +35,7 @@ class _Rewind:
     def __init__(self, inputs: Sequence[Tensor], device: torch.device) -> None:
         self._inputs, self._device = inputs, device
         self._saved = [tensor.to("cpu", copy=True) for tensor in inputs]
-        self._versions = list(map(private.version, inputs))
+        self._versions = list(map(_torch.version, inputs))
         self._random = process.generator_states(device)
 
     def written(self) -> list[int]:
@@ -42,14 +43,14 @@ class _Rewind:
         return [
             index
             for index, (now, was) in enumerate(zip(self._inputs, self._saved))
-            if private.version(now) != self._versions[index]
+            if _torch.version(now) != self._versions[index]
             or not torch.allclose(now.cpu(), was, 0, 0, equal_nan=True)
         ]
 
     def __call__(self) -> None:
         for index in self.written():
             self._inputs[index].copy_(self._saved[index])
-            self._versions[index] = private.version(self._inputs[index])
+            self._versions[index] = _torch.version(self._inputs[index])
         process.set_generator_states(self._random, self._device)
 
 
@@ -139,7 +140,7 @@ class Recording:
             leaves[index] = inputs[index].detach().requires_grad_()
         with torch.enable_grad():
             outputs = forward(*leaves)
-        with private.without_autocast():
+        with _torch.without_autocast():
             wanted = [leaves[index] for index in self.trained]
             found = torch.autograd.grad(outputs[self.loss], wanted, allow_unused=True)
         self.owners = [index for index, each in zip(self.trained, found) if each is not None]

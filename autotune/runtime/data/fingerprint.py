@@ -26,7 +26,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from autotune.runtime import private, source
+from autotune import _torch
+from autotune.runtime import source
 from autotune.runtime.data import contents, generators
 from autotune.runtime.snapshot import Snapshot
 
@@ -48,7 +49,7 @@ _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
 _HANDLE_NAMES = {"Connection", "Cursor", "Environment", "Transaction", "OSFile", "ParquetReader"}
 _INERT = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
 _REFLECTION = {"vars", "__dict__", "getattr"}  # with which code reads what it does not name
-_MODULE_BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training", *private.MODULE_MEMBERS}
+_MODULE_BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training", *_torch.MODULE_MEMBERS}
 # Attributes in which a library keeps what it last computed.
 _SCRATCH = {
     "albumentations": {"params"},
@@ -117,7 +118,7 @@ class Fingerprint:
         self._read_ambient()
         self._seen.clear()
         self._snapshot = Snapshot(self._views)
-        self._versions = list(map(private.version, self._tensors))
+        self._versions = list(map(_torch.version, self._tensors))
 
     @property
     def total(self) -> bytes:
@@ -125,9 +126,7 @@ class Fingerprint:
 
     def holds(self) -> bool:
         """In microseconds: has no attribute been set, and no tensor been changed in place?"""
-        return (
-            self._snapshot.holds() and list(map(private.version, self._tensors)) == self._versions
-        )
+        return self._snapshot.holds() and list(map(_torch.version, self._tensors)) == self._versions
 
     def changed_its_objects(self) -> bool:
         """As `holds`, but blind to globals, such as a counter of reads."""
@@ -247,7 +246,7 @@ class Fingerprint:
             return []
         if len(self._tensors) < _MOST_VERSIONS:
             self._tensors.append(tensor)
-        version = None if self._exact else (id(tensor), private.version(tensor))
+        version = None if self._exact else (id(tensor), _torch.version(tensor))
         values = contents.of_tensor(tensor, self._exact)
         return str(tensor.shape), tensor.dtype, str(version), values, vars(tensor) or None
 

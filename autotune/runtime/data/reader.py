@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+from autotune import _torch
 from autotune.errors import Cause, warn
-from autotune.runtime import private, tree
+from autotune.runtime import tree
 from autotune.runtime.data import stores
 from autotune.runtime.data.cache import Cache, Encoder, Unfit
 from autotune.runtime.data.changes import Changes
@@ -38,8 +39,8 @@ def _counted(collate: Callable[[Any], Any], batched: bool, samples: Any) -> tupl
 
 
 def _iterate(loader: DataLoader[Any]) -> Iterator[Any]:
-    batches = private.iterate(loader)
-    private.report_deaths_only_when_read(batches)
+    batches = _torch.iterate(loader)
+    _torch.report_deaths_only_when_read(batches)
     return batches
 
 
@@ -249,9 +250,7 @@ class Reader:
             batches = self._transfer.ahead(self._from_workers(order, seeds))
         else:
             plain = self._loader(order, seeds, self.settings.replace(num_workers=0))
-            batches = (
-                (samples, self._transfer(batch)) for samples, batch in private.iterate(plain)
-            )
+            batches = ((samples, self._transfer(batch)) for samples, batch in _torch.iterate(plain))
         for item in batches:
             if order:
                 order.served()

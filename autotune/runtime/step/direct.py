@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from autotune.runtime import private
+from autotune import _torch
 from autotune.runtime.snapshot import Snapshot
 from autotune.runtime.step import optimizers
 
@@ -82,7 +82,7 @@ class DirectKernel:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._sgd = optimizer, isinstance(optimizer, SGD)
-        self._kernels: Any = {n: private.fused_kernel(n) for n in optimizers.KERNELS.values()}
+        self._kernels: Any = {n: _torch.fused_kernel(n) for n in optimizers.KERNELS.values()}
         self._plans: list[tuple[Any, ...]] = []
         for group in optimizer.param_groups:
             optimizers.lay_out(optimizer, group, True)
@@ -104,7 +104,7 @@ class DirectKernel:
         for group, _, state, _ in self._plans:
             if bool(group[option]) != bool(state[-1]) or group.get("dampening"):
                 return False
-        with private.without_autograd():
+        with _torch.without_autograd():
             for group, active, state, counter in self._plans:
                 own, grads = grads[: len(active)], grads[len(active) :]
                 if self._sgd:
@@ -114,7 +114,7 @@ class DirectKernel:
                     self._adam_step(group, active, own, state, counter)
         # So that autograd still notices a weight that changed under a pending backward pass.
         torch.autograd.graph.increment_version(self._snapshot.active)
-        private.mark_stepped(self._optimizer)
+        _torch.mark_stepped(self._optimizer)
         return True
 
     def _adam_step(self, group: Any, active: Any, grads: Any, state: Any, counter: Any) -> None:

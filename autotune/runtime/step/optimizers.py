@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+from autotune import _torch
 from autotune.errors import warn
-from autotune.runtime import private
 from autotune.settings import Settings
 
 KERNELS: dict[type, str] = {Adam: "adam", AdamW: "adamw", SGD: "sgd", Adagrad: "adagrad"}
@@ -26,7 +26,7 @@ def scale_lr(optimizer: Optimizer, settings: Settings, schedulers: Iterable[Any]
     waiting = list(schedulers)
     while waiting:
         scheduler = waiting.pop()
-        waiting += private.inner_schedulers(scheduler)
+        waiting += _torch.inner_schedulers(scheduler)
         for name in {"base_lrs", "max_lrs"} & vars(scheduler).keys():
             setattr(scheduler, name, [lr * settings.lr_scale for lr in getattr(scheduler, name)])
 
@@ -58,7 +58,7 @@ def why_group_is_not_fused(group: dict[str, Any]) -> str:
 
 def why_not_fused(optimizer: Optimizer, model: nn.Module | None = None) -> str:
     kind, tensors = type(optimizer), parameters(optimizer)
-    if kind not in KERNELS or private.fused_kernel(KERNELS[kind]) is None:
+    if kind not in KERNELS or _torch.fused_kernel(KERNELS[kind]) is None:
         return f"PyTorch has no fused kernel for {kind.__name__}"
     if kind is Adagrad and not all(p.is_cpu for p in tensors):
         return "fused Adagrad runs on a CPU only"
@@ -79,13 +79,13 @@ class Adapter:
         optimizer.register_load_state_dict_post_hook(self.adapt)
         optimizer.register_state_dict_post_hook(self._as_the_user_made_it, prepend=True)
         if self.fuses:
-            private.before_each_group(optimizer, self._prepare)
+            _torch.before_each_group(optimizer, self._prepare)
 
     def _stop_fusing(self, problem: str) -> None:
         self.fuses, self.problem = False, problem
         for group, flags in zip(self._optimizer.param_groups, self._own_flags):
             group.update(flags)
-        private.let_skip_overflows(self._optimizer, bool(self._optimizer.defaults.get("fused")))
+        _torch.let_skip_overflows(self._optimizer, bool(self._optimizer.defaults.get("fused")))
         warn(f"The fused optimizer is off: {problem}.")
 
     def _prepare(self, group: dict[str, Any]) -> None:
@@ -99,7 +99,7 @@ class Adapter:
         for group in optimizer.param_groups:
             if self.fuses:
                 group.update(fused=True, foreach=None)
-                private.let_skip_overflows(optimizer, True)
+                _torch.let_skip_overflows(optimizer, True)
             self._prepare(group)
 
     def _as_the_user_made_it(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
+from autotune import _torch
 from autotune.errors import warn
-from autotune.runtime import private
 from autotune.runtime.capture.cuda_graphs import Graphs
 from autotune.runtime.capture.refusals import Unrecordable
 from autotune.runtime.step import optimizers
@@ -49,7 +49,7 @@ class Updater:
             self._adapter.adapt(self.optimizer)  # a scaler asks beforehand whether it is fused
             self._groups = len(groups)
         if batches < self._accumulate and (gradients := self.gradients()):
-            private.foreach_div_(gradients, batches / self._accumulate)
+            _torch.foreach_div_(gradients, batches / self._accumulate)
         if self._records and self._replayed():
             pass
         elif self.updates < self._warmup_steps:
@@ -68,7 +68,7 @@ class Updater:
 
     def _replayed(self) -> bool:
         """Once a replay keeps giving the very same gradient tensors, the update is a graph too."""
-        if private.step_is_observed(self.optimizer) or not self._adapter.fuses:
+        if _torch.step_is_observed(self.optimizer) or not self._adapter.fuses:
             return False
         if self._recorded and self._recorded.replay():
             return True
@@ -123,7 +123,7 @@ class Updater:
         if self.scaler:
             self.scaler.step(optimizer)
             self.scaler.update()
-        elif not (direct and self._adapter.fuses) or private.step_is_observed(optimizer):
+        elif not (direct and self._adapter.fuses) or _torch.step_is_observed(optimizer):
             optimizer.step()
         elif self._kernel is None or not self._kernel.step():
             optimizer.step()
@@ -163,5 +163,5 @@ class RecordedUpdate:
                 tensor.fill_(rate)
         self._replay()
         updater.grad_norm = self._grad_norm
-        private.mark_stepped(updater.optimizer)
+        _torch.mark_stepped(updater.optimizer)
         return True

@@ -118,6 +118,7 @@ def test_a_model_in_eval_mode_is_named_once_if_that_matters():
     for layer, count in ((nn.Dropout(0.1), 1), (nn.Tanh(), 0)):
         model = nn.Sequential(layer, nn.Linear(4, 1)).eval()
         train = autotune.make_step(model, sgd(model), FUSED, step=mse)
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             list(map(train, data(3)))
         assert sum("model.train()" in str(each.message) for each in caught) == count

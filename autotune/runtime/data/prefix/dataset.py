@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, Subset, get_worker_info
 
-from autotune.runtime import private
+from autotune import _torch
 from autotune.runtime.data import reads
 from autotune.runtime.data.prefix import homes, observed
 from autotune.runtime.data.prefix.memo import MISSING, Memo, Site, key_of, using
@@ -158,6 +158,6 @@ class Unwrapping:
 
     def __call__(self, worker: int) -> None:
         info: Any = get_worker_info()
-        private.set_workers_dataset(info.dataset.dataset)
+        _torch.set_workers_dataset(info.dataset.dataset)
         if self._then:
             self._then(worker)

@@ -44,7 +44,7 @@ class Records:
             if header[0] == NOTE:
                 self._notes.append(self.size)
             else:
-                self._places[int.from_bytes(header[0][:7])] = self.size
+                self._places[int.from_bytes(header[0][:7], "big")] = self.size
             self.size = end
 
     def __len__(self) -> int:
@@ -64,7 +64,7 @@ class Records:
         return None if self._checked and zlib.crc32(value) != header[2] else value
 
     def get(self, key: bytes) -> bytearray | None:
-        short = int.from_bytes(key[:7])
+        short = int.from_bytes(key[:7], "big")
         if short in self._places and (value := self._value(key, self._places[short])) is not None:
             return value
         known = self._places.get(short)

@@ -1,4 +1,4 @@
-"""Private torch APIs. Dynamo's and Inductor's are in `capture/dynamo.py` and `kernels.py`."""
+"""Private torch APIs. Callers use the names of this module, which stay as torch changes."""
 
 import functools
 import os
