@@ -1,9 +1,11 @@
 import os
 import signal
+from dataclasses import replace
 from functools import partial
 
 import jobs
 import pytest
+import simulated_gpu
 import torch
 from graph_double import GraphDouble
 
@@ -17,11 +19,31 @@ os.environ["OMP_NUM_THREADS"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_gpu(what): needs what the simulated GPU lacks")
+
+
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if "cuda" in item.keywords:
-                item.add_marker(pytest.mark.skip(reason="no CUDA GPU"))
+    for item in items:
+        if not item.get_closest_marker("cuda"):
+            continue
+        if not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA GPU"))
+        elif simulated_gpu.is_active() and (needs := item.get_closest_marker("real_gpu")):
+            item.add_marker(pytest.mark.skip(reason=f"the simulated GPU has no {needs.args[0]}"))
+
+
+@pytest.fixture
+def card():
+    """Changes the simulated cards for one test, as in `card(memory_mib=8, capability=(7, 5))`."""
+    if not simulated_gpu.is_active():
+        pytest.skip("only a simulated GPU can be exchanged")
+    from simulated_gpu import cards
+
+    before = cards.fitted
+    process.release_device_memory()
+    yield lambda **changes: cards.fit(replace(cards.fitted, **changes))
+    cards.fit(before)
 
 
 @pytest.fixture(autouse=True)
@@ -50,10 +72,9 @@ def double(monkeypatch):
     params=[
         pytest.param("traced", marks=pytest.mark.slow),
         "double",
-        *(
-            pytest.param(f"cuda_{mode}", marks=pytest.mark.cuda)
-            for mode in ("none", "traced", "default")
-        ),
+        pytest.param("cuda_none", marks=pytest.mark.cuda),
+        pytest.param("cuda_traced", marks=[pytest.mark.cuda, pytest.mark.real_gpu("Triton")]),
+        pytest.param("cuda_default", marks=[pytest.mark.cuda, pytest.mark.real_gpu("Triton")]),
     ]
 )
 def recorder(request):
