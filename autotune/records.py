@@ -103,6 +103,8 @@ class Setup:
     own_loader: bool = False  # it runs as it is, and each of its batches counts as one sample
     data_module: bool = False  # the dataset is a LightningDataModule's
     accelerate: bool = False  # the user's code imports it, and it prepares only a real DataLoader
+    # The settings that this torch or the lack of a compiler rules out, each with the reason.
+    unavailable: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from autotune import _torch
 from autotune.config import Reference
 from autotune.probes.questions import Describe
 from autotune.records import Setup
-from autotune.runtime import distributed, process, source, tree
+from autotune.runtime import distributed, process, source, support, tree
 from autotune.workload import loops, references
 from autotune.workload.loading import Batches
 from autotune.workload.workload import Workload, first_rate, seed
@@ -140,6 +140,7 @@ def describe(workload: Workload, probe: Describe) -> Setup:
         forks=workload.forks,
         cannot_spawn=_cannot_spawn(workload),
         world_size=distributed.world_size(),
+        unavailable=support.unavailable((gpu["accelerator"] or "cpu").partition(":")[0]),
         **gpu,
     )
 

@@ -37,6 +37,7 @@ class Space:
         self.facts, self.baseline, self._config = facts, facts.baseline, context.config
         self.limits = {name: list(values) for name, values in context.config.search.items()}
         self.choices = {name: self._choices(context, name) for name in CANDIDATES}
+        self._tell_unavailable(context)
         self.held: set[str] = set()  # for now, at the baseline's value or the first that is pinned
         self._banned: set[tuple[str, Any]] = set()
         product, sizes = self.baseline.samples_per_update, self.limits.get("batch_size")
@@ -52,6 +53,8 @@ class Space:
         found = CANDIDATES[name](self.facts)
         if name not in self.facts.supports.settings:
             found = RuledOut(f"{self.facts.supports.name} cannot apply it")
+        if reason := self.facts.setup.unavailable.get(name):
+            found = RuledOut(reason)
         if name == "batch_size" and self.facts.supports.is_script:
             return [own]
         if not isinstance(found, RuledOut):
@@ -68,6 +71,17 @@ class Space:
             self.limits[name] = [value for value in wanted if value in allowed]
             return self.limits[name]
         return [own] if name in CUDA_ONLY else allowed
+
+    def _tell_unavailable(self, context: Context) -> None:
+        """Name the settings that would have been tried, in one line for each reason."""
+        lost: dict[str, list[str]] = {}
+        for name, reason in self.facts.setup.unavailable.items():
+            found = CANDIDATES[name](self.facts)
+            values = found.rest if isinstance(found, RuledOut) else found
+            if name not in self.limits and set(values) - {getattr(self.baseline, name), None}:
+                lost.setdefault(reason, []).append(f"`{name}`")
+        for reason, names in lost.items():
+            context.note(f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} off: {reason}.")
 
     @property
     def job_samples(self) -> int | None:

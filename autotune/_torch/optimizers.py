@@ -1,0 +1,138 @@
+"""The optimizers' private names: their fused kernels, their hooks and their flags."""
+
+import functools
+import os
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from autotune._torch.group import Group
+
+_OPTIMIZERS = import_module("torch.optim.optimizer")
+_TORCH = os.path.dirname(torch.__file__)
+
+PREPARES_STEP = "_patch_step_function"  # which every optimizer calls as it is made or loaded
+
+
+def foreach_div_(tensors: list[torch.Tensor], divisor: float) -> None:
+    torch._foreach_div_(tensors, divisor)
+
+
+def foreach_mul(tensors: list[torch.Tensor], factor: Any) -> tuple[torch.Tensor, ...]:
+    return torch._foreach_mul(tensors, factor)
+
+
+def fused_kernel(name: str) -> Callable[..., None] | None:
+    return getattr(torch, f"_fused_{name}_", None)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _OPTIMIZERS._global_optimizer_pre_hooks
+        or _OPTIMIZERS._global_optimizer_post_hooks
+    )
+
+
+def step_is_observed(optimizer: Optimizer) -> bool:
+    """Return whether anything but a scheduler would notice if `optimizer.step` were not called."""
+    return (
+        has_step_hooks(optimizer)
+        or not is_torchs(optimizer.__dict__.get("step"))
+        or not _is_torchs_method(type(optimizer).step)
+    )
+
+
+def optimizer_like(optimizer: Optimizer, groups: list[Any], state: dict[Any, Any]) -> Optimizer:
+    twin = object.__new__(type(optimizer))
+    held = {"defaults": dict(optimizer.defaults), "state": defaultdict(dict, state)}
+    twin.__setstate__({**held, "param_groups": groups})
+    return twin
+
+
+def is_torchs(function: Any) -> bool:
+    """Return whether a function, and each one that it wraps, is PyTorch's own."""
+    while function is not None:
+        code = getattr(function, "__code__", None)
+        if code is None or not code.co_filename.startswith(_TORCH):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
+_is_torchs_method = functools.cache(is_torchs)
+
+
+def before_each_group(optimizer: Any, prepare: Callable[[dict[str, Any]], None]) -> None:
+    """Call `prepare` inside `step`, after every hook and the closure, and before the kernel."""
+    owner = weakref.ref(optimizer)
+    collect = type(optimizer)._init_group
+
+    def init_group(group: dict[str, Any], *lists: Any) -> Any:
+        prepare(group)
+        return collect(owner(), group, *lists)
+
+    optimizer._init_group = init_group
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Leave the mark without which a scheduler warns."""
+    optimizer._opt_called = True
+
+
+def let_skip_overflows(optimizer: Any, fused: bool) -> None:
+    """Have the scaler leave an overflow to the fused kernel, and not wait for the GPU."""
+    optimizer._step_supports_amp_scaling = fused
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Return the parts of a SequentialLR or a ChainedScheduler."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def _sees_step_hooks() -> bool:
+    """Test on a stand-in, since making an optimizer imports Dynamo."""
+    holder: Any = SimpleNamespace(
+        _optimizer_step_pre_hooks=OrderedDict(), _optimizer_step_post_hooks=OrderedDict()
+    )
+    for register in (Optimizer.register_step_pre_hook, Optimizer.register_step_post_hook):
+        with register(holder, print):
+            if not has_step_hooks(holder):
+                return False
+    return True
+
+
+def _kernels_follow_their_formulas() -> bool:
+    """Take one step from a weight of 1, with a gradient of 2, a rate of 1/4 and a decay of 1/2."""
+
+    def holding(value: float) -> list[torch.Tensor]:
+        return [torch.tensor(value, dtype=torch.float32, device="cpu")]
+
+    shared: dict[str, Any] = {"lr": 0.25, "weight_decay": 0.5, "maximize": False}
+    adams: dict[str, Any] = {"beta1": 0.5, "beta2": 0.75, "eps": 0.0, "amsgrad": False, **shared}
+    sgds: dict[str, Any] = {"momentum": 0.5, "dampening": 0.0, "nesterov": False, **shared}
+    adam, adamw, sgd = holding(1), holding(1), holding(1)
+    torch._fused_adam_(adam, holding(2), holding(0), holding(0), [], holding(1), **adams)
+    torch._fused_adamw_(adamw, holding(2), holding(0), holding(0), [], holding(1), **adams)
+    torch._fused_sgd_(sgd, holding(2), holding(1), is_first_step=False, **sgds)
+    return [round(float(weight), 5) for weight in (*adam, *adamw, *sgd)] == [0.75, 0.625, 0.25]
+
+
+GROUP = Group(
+    "optimizers",
+    (
+        *(f"torch:_fused_{name}_" for name in ("adam", "adamw", "sgd")),
+        *(f"torch.optim:{kind}._init_group" for kind in ("Adam", "AdamW", "SGD", "Adagrad")),
+        f"torch.optim:Optimizer.{PREPARES_STEP}",
+        "torch.optim.optimizer:_global_optimizer_pre_hooks",
+        "torch.optim.optimizer:_global_optimizer_post_hooks",
+    ),
+    lambda: _sees_step_hooks() and _kernels_follow_their_formulas(),
+)
