@@ -13,7 +13,7 @@ def current() -> set[int]:
 def _of_all_threads() -> frozenset[int]:
     """OMP_PROC_BIND confines each thread to one core, but together they still cover the job's."""
     cores = current()
-    with suppress(OSError):
+    with suppress(OSError, AttributeError):  # Wine shows Linux's /proc
         for thread in os.listdir("/proc/self/task"):
             cores |= os.sched_getaffinity(int(thread))
     return frozenset(cores)

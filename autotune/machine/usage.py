@@ -27,7 +27,7 @@ def tree_bytes(pid: int | None = None) -> int:
         with suppress(psutil.Error):
             try:
                 memory: Any = process.memory_full_info()
-            except psutil.AccessDenied:  # as on macOS
+            except (psutil.AccessDenied, OSError):  # as on macOS, and under Wine
                 memory = process.memory_info()
             total += getattr(memory, "pss", memory.rss)
     return total

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import psutil
 
 from autotune.config import Job
-from autotune.errors import Cause
+from autotune.errors import Cause, warn
 from autotune.machine import affinity, resources, usage
 from autotune.probes.questions import Probe
 from autotune.records import Failure
@@ -182,3 +182,5 @@ class LocalRunner:
     def close(self) -> None:
         self.restart()
         self._watchdog.close()
+        for problem in self._watchdog.problems.values():
+            warn(problem)

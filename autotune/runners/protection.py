@@ -32,8 +32,30 @@ def _path(name: Any, folder: Any = None) -> str | None:
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
+class _InSpawnedChild:
+    """Protects the files in the process that unpickles it, whose `sys.path` is not yet ours."""
+
+    def __init__(self, *paths: Path) -> None:
+        self._scope = {"paths": paths, "home": str(Path(__file__).parents[2])}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        code = f"import sys; sys.path.append(home); from {__name__} import protect; protect(*paths)"
+        return exec, (code, self._scope)
+
+
+def _protect_spawned_children(*paths: Path) -> None:
+    """Spawn and forkserver send a child this data before it imports the main module."""
+
+    def extend(spawn: Any) -> None:
+        prepare = spawn.get_preparation_data
+        more = {"autotune": _InSpawnedChild(*paths)}
+        spawn.get_preparation_data = functools.wraps(prepare)(lambda name: prepare(name) | more)
+
+    when_imported("multiprocessing.spawn", extend)
+
+
 def protect(folder: Path, *ours: Path) -> None:
-    """For the rest of this process, and in the processes that it forks."""
+    """Keep originals for the rest of this process, and in those that it forks or spawns."""
     originals, state = Originals(folder), threading.local()
     caches = (
         os.environ.get("TORCHINDUCTOR_CACHE_DIR"),
@@ -44,6 +66,7 @@ def protect(folder: Path, *ours: Path) -> None:
         "/dev/",
         "/proc/",
         "/sys/",
+        "\\\\.\\",  # Windows' devices and pipes
         *(os.path.realpath(p) for p in (folder, *ours, *caches) if p),
     )
 
@@ -76,6 +99,8 @@ def protect(folder: Path, *ours: Path) -> None:
                 keep(str(inner))
             keep(source)
             keep(target)
+        elif event == "_winapi.CopyFile2":  # which `shutil.copy2` calls on Windows
+            keep_target(arguments[1])
         elif event in ("os.truncate", "sqlite3.connect"):
             keep_target(arguments[0], event == "sqlite3.connect")
 
@@ -103,6 +128,7 @@ def protect(folder: Path, *ours: Path) -> None:
         h5py.File.__init__ = guarded
 
     sys.addaudithook(audit)
+    _protect_spawned_children(folder, *ours)
     when_imported("h5py", guard_hdf5)
     for module, writers in _WRITERS.items():
         for name, place in writers.items():

@@ -18,7 +18,13 @@ from typing import Any
 
 # A larger file that is opened for update is most likely a dataset, mapped and only read.
 LARGEST_UPDATED_BYTES = 2**30
-_COPY_WAIT_S, _MOST_LISTED = 60, 12
+_COPY_WAIT_S = 60
+_MOST_LISTED = 12
+_TEXTS = {
+    "file": "Your code changed {names} while it was measured. That is undone{when}.",
+    "new": "Your code made {names} while it was measured. That stays.",
+    "large": "Your code changed {names} in place. That was too large, and is NOT undone.",
+}
 
 
 def _stamp(path: str) -> list[int] | None:
@@ -74,9 +80,9 @@ class Originals:
             if found == kind and _stamp(path) != stamp
         )
 
-    def restore(self) -> list[str]:
-        """What could not be restored, in words."""
-        problems = []
+    def restore(self) -> dict[str, str]:
+        """Put the files back. Return those that could not be, each with words for the user."""
+        problems = {}
         for path, _ in self.changed("folder"):
             with suppress(OSError):
                 os.makedirs(path, exist_ok=True)
@@ -85,10 +91,13 @@ class Originals:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 if os.path.islink(path) or (copy.is_symlink() and os.path.lexists(path)):
                     os.unlink(path)
+                elif os.path.isdir(path):  # a copy would go inside it
+                    raise IsADirectoryError("it is now a folder")
                 shutil.copy2(copy, path, follow_symlinks=False)
             except OSError as error:
-                problems.append(
-                    f"{path} could not be restored ({error.strerror}). It is in {copy}."
+                problems[path] = (
+                    f"Your code changed {path} while it was measured, and that could NOT be undone "
+                    f"({error.strerror or error}). The original is {copy}."
                 )
         return problems
 
@@ -97,17 +106,19 @@ class Originals:
         (member := self.folder / "users" / str(os.getpid())).touch()
         return member
 
-    def leave(self, member: Path) -> None:
-        """The last to leave restores the files, when no trial can write any more."""
-        member.unlink()
-        try:
-            member.parent.rmdir()
-        except OSError:
-            return
-        if problems := self.restore():
-            print(*problems, sep="\n", file=sys.stderr)
-        else:
+    def leave(self, member: Path) -> dict[str, str] | None:
+        """Restore the files as `restore` does, or return None if other ranks may still write."""
+        if member.exists():  # or else its watchdog died while it restored them
+            member.unlink()
+            try:
+                member.parent.rmdir()
+            except OSError:
+                return None
+        elif member.parent.exists():
+            return None
+        if not (problems := self.restore()):
             shutil.rmtree(self.folder, ignore_errors=True)
+        return problems
 
 
 def kill(pid: int) -> None:
@@ -126,38 +137,57 @@ class Watchdog:
         launch = os.environ.get("TORCHELASTIC_RUN_ID") and f"autotune-originals-{os.getppid()}"
         self.originals = Originals(scratch.with_name(launch or f"{scratch.name}-originals"))
         self.originals.folder.mkdir(mode=0o700, exist_ok=True)
+        self._member = self.originals.join()
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", __file__, scratch, self.originals.join()],
+            [sys.executable, "-I", "-S", __file__, scratch, self._member],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             bufsize=0,
             **own_group(),
         )
+        self.pid = self._process.pid  # in a Windows venv, of a launcher whose child does the work
+        self.problems: dict[str, str] = {}  # with the files that `close` could not restore
 
     def tell(self, line: str) -> None:
         assert self._process.stdin
         with suppress(OSError):
             self._process.stdin.write(f"{line}\n".encode())
 
+    def _changed(self) -> dict[str, list[str]]:
+        return {kind: [path for path, _ in self.originals.changed(kind)] for kind in _TEXTS}
+
     def notes(self) -> list[str]:
-        def listed(kind: str) -> str:
-            paths = [path for path, _ in self.originals.changed(kind)]
-            tops = [path for path in paths if os.path.dirname(path) not in paths]
-            names = [os.path.relpath(p) if p.startswith(os.getcwd() + os.sep) else p for p in tops]
-            more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-            return ", ".join(names[:_MOST_LISTED]) + more
+        """Say what the user's code has changed so far, and what will become of it."""
+        return _notes(self._changed(), is_undone=False)
 
-        texts = {
-            "file": "Your code changed {} while it was measured. That is undone.",
-            "new": "Your code made {} while it was measured. That stays.",
-            "large": "Your code changed {} in place. That was too large, and is NOT undone.",
-        }
-        return [text.format(names) for kind, text in texts.items() if (names := listed(kind))]
-
-    def close(self) -> None:
-        """Returns when the files are restored."""
+    def close(self) -> list[str]:
+        """Restore the files, and say what was changed and what is now undone."""
+        if self._process.stdin is None or self._process.stdin.closed:
+            return []
+        changed = self._changed()
         self.tell("end")  # a process that the caller forked meanwhile may hold the pipe open
-        self._process.communicate()
+        answer, _ = self._process.communicate()
+        # With no answer, something has killed the watchdog.
+        problems = json.loads(answer) if answer else self.originals.leave(self._member)
+        self.problems = problems or {}
+        changed["file"] = [path for path in changed["file"] if path not in self.problems]
+        return [*_notes(changed, is_undone=problems is not None), *self.problems.values()]
+
+
+def _listed(paths: list[str]) -> str:
+    tops = [path for path in paths if os.path.dirname(path) not in paths]
+    names = [os.path.relpath(p) if p.startswith(os.getcwd() + os.sep) else p for p in tops]
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more
+
+
+def _notes(changed: dict[str, list[str]], is_undone: bool) -> list[str]:
+    when = "" if is_undone else " when the measuring ends"
+    return [
+        _TEXTS[kind].format(names=_listed(paths), when=when)
+        for kind, paths in changed.items()
+        if paths
+    ]
 
 
 def own_group() -> dict[str, Any]:
@@ -167,15 +197,24 @@ def own_group() -> dict[str, Any]:
     return {"start_new_session": True}
 
 
-if __name__ == "__main__":
+def _watch(scratch: Path, member: Path) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     running: set[int] = set()
+    is_awaited = False
     for line in sys.stdin:
-        if line[0] not in "+-":
+        if is_awaited := line[0] not in "+-":
             break
         (running.add if line[0] == "+" else running.discard)(int(line[1:]))
     for pid in running:
         kill(pid)
     time.sleep(0.2 if running else 0)  # for a write that was under way
-    Originals(Path(sys.argv[2]).parents[1]).leave(Path(sys.argv[2]))
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    problems = Originals(member.parents[1]).leave(member)
+    shutil.rmtree(scratch, ignore_errors=True)
+    if is_awaited:
+        print(json.dumps(problems))
+    elif problems:
+        print(*problems.values(), sep="\n", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    _watch(Path(sys.argv[1]), Path(sys.argv[2]))

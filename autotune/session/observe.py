@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 import psutil
 
 from autotune.attach.launcher import Command, launch
-from autotune.machine import cache_folder
+from autotune.machine import cache_folder, usage
 from autotune.report import script as words
 from autotune.report import terminal
 from autotune.runners.protection import protect
@@ -35,7 +35,17 @@ _TRACKERS_OFF = {
     "SWANLAB_MODE": "disabled",
     "DISABLE_MLFLOW_INTEGRATION": "TRUE",
 }
-_FAILED, _INTERRUPTED = 1, 130
+_FAILED = 1
+_INTERRUPTED = 130
+_DYING_S = 0.5  # for a killed process to finish the write that it had begun
+
+
+def _disarm_handlers() -> None:
+    """The script's would save a checkpoint, and torch's raises when a worker is killed."""
+    if threading.current_thread() is threading.main_thread():
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):
+                signal.signal(number, lambda *_: None)
 
 
 class Observation:
@@ -44,7 +54,6 @@ class Observation:
         self._session = Session(options, began)
         scratch = Path(tempfile.mkdtemp(prefix="autotune-"))
         self._watchdog = Watchdog(scratch)
-        self._ours = set(psutil.Process().children())
         os.environ.update(_TRACKERS_OFF, MLFLOW_TRACKING_URI=(scratch / "mlruns").as_uri())
         outputs = [path for path in (options.tuned, options.report) if path]
         hidden = [path.with_name(f".{path.name}") for path in outputs]
@@ -79,28 +88,40 @@ class Observation:
 
     def _stop(self, status: int) -> NoReturn:
         """At once: a script's `finally` or `except` would save checkpoints, or carry on."""
+        notes: list[str] = []
         try:
+            _disarm_handlers()
             with suppress(Exception):
                 sys.stdout.flush()
             sys.stdout, sys.stderr = open(self._stdout, "w"), sys.__stderr__  # noqa: SIM115
             self._session.close()
-            for child in set(psutil.Process().children(recursive=True)) - self._ours:
-                with suppress(psutil.Error):
-                    child.kill()
-            status = self._show(status)
+            self._end_children()
+            status = self._show(status, notes)
             sys.stdout.flush()
         except Exception:
             traceback.print_exc()
             status = _FAILED
         finally:
-            self._watchdog.close()
-            os._exit(status)
+            try:  # last, since the script's other threads are still running
+                sys.stderr.write(words.block([*self._watchdog.close(), *notes]))
+                sys.stderr.flush()
+            finally:
+                os._exit(_FAILED if self._watchdog.problems else status)
 
-    def _show(self, status: int) -> int:
+    def _end_children(self) -> None:
+        children = set(usage.tree()[1:]) - set(usage.tree(self._watchdog.pid))
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
+        psutil.wait_procs(children, _DYING_S)
+
+    def _show(self, status: int, notes: list[str]) -> int:
+        """Print the result, add to the closing notes, and return the exit status."""
         session, tuning, options = self._session, self._session.tuning, self._options
         if tuning and not tuning.is_first:
             return status
-        study, notes = tuning and tuning.study, [*session.notes, *self._watchdog.notes()]
+        study = tuning and tuning.study
+        notes += session.notes
         diagnosis = study.diagnosis if study and options.mode == "diagnose" else None
         if diagnosis and self._as_json:
             print(json.dumps(dataclasses.asdict(diagnosis), indent=2))
@@ -123,6 +144,4 @@ class Observation:
         else:
             notes.append(NEVER_TRAINED.format(options.name) + ".")
             status = _FAILED
-        sys.stdout.flush()
-        sys.stderr.write(words.block(notes))
         return status

@@ -10,6 +10,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from jobs import job, regress
@@ -18,6 +19,7 @@ from autotune import ConfigError, Settings
 from autotune.probes import questions
 from autotune.records import Timing
 from autotune.runners.local import LocalRunner
+from autotune.runners.watchdog import Watchdog
 from autotune.tuner.journal import Journal
 from autotune.tuner.lock import sole_writer
 
@@ -102,6 +104,61 @@ def test_files_come_back_after_an_interruption(tmp_path, how):
     search.send_signal(how)
     search.communicate(timeout=120)  # the watchdog shares its stderr
     assert search.returncode and checkpoint.read_bytes() == OLD
+
+
+@pytest.fixture
+def overwritten(tmp_path):
+    """A watchdog, and a checkpoint that has been overwritten under it."""
+    (tmp_path / "scratch").mkdir()
+    checkpoint = tmp_path / "best.pt"
+    checkpoint.write_bytes(OLD)
+    watchdog = Watchdog(tmp_path / "scratch")
+    watchdog.originals.keep(str(checkpoint), in_place=False)
+    checkpoint.write_text("trial")
+    return watchdog, checkpoint
+
+
+def test_files_come_back_though_the_watchdog_was_killed(overwritten):
+    watchdog, checkpoint = overwritten
+    psutil.Process(watchdog.pid).kill()
+    (note,) = watchdog.close()
+    assert checkpoint.read_bytes() == OLD and note.endswith("That is undone.")
+
+
+def test_a_file_that_cannot_be_restored_is_not_called_undone_and_its_copy_is_named(overwritten):
+    watchdog, checkpoint = overwritten
+    checkpoint.unlink()
+    checkpoint.mkdir()
+    (note,) = watchdog.close()
+    assert "NOT be undone" in note
+    assert pathlib.Path(note.rpartition("The original is ")[2][:-1]).read_bytes() == OLD
+
+
+SPAWNS = """
+import multiprocessing, pathlib, sys
+def save():
+    pathlib.Path("best.pt").write_text("trial")
+if __name__ == "__main__":
+    child = multiprocessing.get_context(sys.argv[1]).Process(target=save)
+    child.start()
+    child.join()
+    print(pathlib.Path("best.pt").read_text())
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_what_a_spawned_child_wrote_is_undone_with_a_launcher_for_python(method, tmp_path):
+    """In a Windows venv, `sys.executable` starts the interpreter as its child."""
+    launcher = tmp_path / "python"
+    launcher.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
+    launcher.chmod(0o755)
+    (tmp_path / "best.pt").write_bytes(OLD)
+    (tmp_path / "train.py").write_text(SPAWNS)
+    start = f"import sys, autotune.cli; sys.executable = {str(launcher)!r}; autotune.cli.main()"
+    words = [sys.executable, "-c", start, "search", "train.py", method]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert "trial\n" in done.stderr and "That is undone." in done.stderr
+    assert (tmp_path / "best.pt").read_bytes() == OLD
 
 
 def test_a_second_search_on_one_output_is_refused(tmp_path):
