@@ -62,6 +62,45 @@ def _set_tf32(on: bool) -> None:
         torch.backends.cuda.matmul.allow_tf32 = on
 
 
+def precision_is_chosen() -> bool:
+    """Return whether the program has said how a GPU multiplies float32 matrices, either way.
+
+    `fp32_precision` is "none" until then. Before torch 2.9, only a choice of TF32 can be seen.
+    """
+    if hasattr(torch.backends, "fp32_precision"):
+        return bool(torch.backends.cuda.matmul.fp32_precision != "none")
+    return _torch.tf32()
+
+
+@contextmanager
+def _kept_precision() -> Iterator[None]:
+    """Put the flags for float32 products back, so that one which was never set is unset again."""
+    backends: Any = torch.backends
+    matmul = backends.cuda.matmul
+    general = getattr(backends, "fp32_precision", None)  # from torch 2.9
+    own = general and matmul.fp32_precision  # which follows the general one, until it is set
+    tf32 = _torch.tf32()
+    try:
+        yield
+    finally:
+        if general and backends.fp32_precision != general:
+            backends.fp32_precision = general
+        _set_tf32(tf32)
+        if own and matmul.fp32_precision != own:
+            matmul.fp32_precision = own
+
+
+@contextmanager
+def tf32_products() -> Iterator[None]:
+    """Multiply float32 matrices in TF32 within the block, unless the program has chosen itself."""
+    if precision_is_chosen():
+        yield
+        return
+    with _kept_precision():
+        _set_tf32(True)
+        yield
+
+
 def apply(settings: Settings) -> Settings:
     """Apply the process-wide settings, and return the settings as this machine can run them."""
     settings = usable(settings)
@@ -95,16 +134,12 @@ def autocast(settings: Settings) -> AbstractContextManager[Any]:
 def restored() -> Iterator[None]:
     """Undo `apply` afterwards, but for the allocator."""
     threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
-    tf32, precision = _torch.tf32(), torch.backends.fp32_precision  # type: ignore[attr-defined]
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _kept_precision():
             yield
     finally:
         torch.set_num_threads(threads)
         torch.backends.cudnn.benchmark = benchmark
-        if torch.backends.fp32_precision != precision:  # type: ignore[attr-defined]
-            torch.backends.fp32_precision = precision  # type: ignore[attr-defined]
-        _set_tf32(tf32)
 
 
 def generator_states(device: torch.device) -> list[torch.Tensor]:
