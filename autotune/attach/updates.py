@@ -17,6 +17,7 @@ from autotune import _torch
 from autotune.attach.clock import Clock
 from autotune.attach.patches import Patches
 from autotune.runtime import source
+from autotune.runtime.guest import guard, reraise_signal
 from autotune.runtime.step import optimizers
 from autotune.runtime.step.direct import DirectKernel
 
@@ -60,6 +61,17 @@ def _agrees(optimizer: Optimizer, plain_step: Callable[[Any], Any]) -> bool:
     return not (weights(ours) - weights(theirs)).norm() > allowed
 
 
+def _step_other_groups(optimizer: Optimizer, plain_step: Any, done: list[Any]) -> None:
+    """Make the script's own update, but for the groups that a failed kernel had finished."""
+    groups = optimizer.param_groups
+    if done:
+        optimizer.param_groups = [each for each in groups if id(each) not in map(id, done)]
+    try:
+        plain_step(optimizer)
+    finally:
+        optimizer.param_groups = groups
+
+
 class Updates:
     def __init__(self, clock: Clock, patches: Patches, drop: Callable[[str, str], None]) -> None:
         self._clock, self._patches, self._drop = clock, patches, drop
@@ -71,7 +83,9 @@ class Updates:
 
         def prepared(optimizer: Optimizer) -> None:
             prepare(optimizer)
-            if not self._inside:
+            if self._inside:
+                return
+            with guard:
                 clock.optimizers.add(optimizer)
                 self.line = self.line or source.callers_line(sys._getframe())
                 self._wrap(type(optimizer))
@@ -116,7 +130,7 @@ class Updates:
                 return plain(optimizer, *arguments, **named)
             self._inside = True
             try:
-                if self._fuses and fusable and not _torch.has_step_hooks(optimizer):
+                if self._fuses and fusable and self._may_fuse(optimizer):
                     result = self._fused_step(optimizer, plain, *arguments, **named)
                 else:
                     result = plain(optimizer, *arguments, **named)
@@ -127,34 +141,48 @@ class Updates:
 
         self._patches.replace(kind, "step", step)
 
+    def _may_fuse(self, optimizer: Optimizer) -> bool:
+        with guard:
+            # The scaler leaves its work to an optimizer that the script fused itself.
+            if "found_inf" in vars(optimizer) or _torch.has_step_hooks(optimizer):
+                return False
+            return optimizer in self._kernels or DirectKernel.suits(optimizer)
+        return False
+
     def _fused_step(self, optimizer: Any, plain: Any, *arguments: Any, **named: Any) -> Any:
-        kernel, loss = self._kernels.get(optimizer), None
-        # The scaler leaves its work to an optimizer that the script fused itself.
-        if "found_inf" in vars(optimizer) or not (kernel or DirectKernel.suits(optimizer)):
-            return plain(optimizer, *arguments, **named)
+        loss = None
         if closure := arguments[0] if arguments else named.get("closure"):
             with torch.enable_grad():
                 loss = closure()
-        if (kernel and kernel.step()) or self._step_anew(optimizer, plain):
-            self.fused_steps += 1
-        else:
-            plain(optimizer)
+        done: list[Any] = []
+        with guard:
+            kernel = self._kernels.get(optimizer)
+            gradients = kernel.gradients() if kernel else None
+            if gradients is None and (kernel := self._new_kernel(optimizer, plain)):
+                gradients = kernel.gradients()
+            if kernel and gradients is not None:
+                kernel.update(gradients, done)
+                self.fused_steps += 1
+                return loss
+        _step_other_groups(optimizer, plain, done)
         return loss
 
-    def _step_anew(self, optimizer: Optimizer, plain: Any) -> bool:
+    def _new_kernel(self, optimizer: Optimizer, plain: Any) -> DirectKernel | None:
+        """Return a kernel for the optimizer as it is now, once its update has passed the check."""
         self._kernels.pop(optimizer, None)
         active = [p for p in optimizers.parameters(optimizer) if p.grad is not None]
         has_state = isinstance(optimizer, SGD) or all(map(optimizer.state.get, active))
         if not (active and has_state and DirectKernel.suits(optimizer)):
-            return False
+            return None
         try:
             if optimizer not in self._checked and not _agrees(optimizer, plain):
                 self._drop("fused_optimizer", "its update is not that of your optimizer")
-                return False
+                return None
             kernel = DirectKernel(weakref.proxy(optimizer))
         except RuntimeError as error:
+            reraise_signal(error)
             self._drop("fused_optimizer", f"it raised {error!r:.200}")
-            return False
+            return None
         self._checked.add(optimizer)
         self._kernels[optimizer] = kernel
-        return kernel.step()
+        return kernel

@@ -65,6 +65,35 @@ class OptimizerSnapshot:
         return gradients if same else None
 
 
+class _StepCounter:
+    """Advances all of a group's step counts with one addition, as views of one tensor.
+
+    The counts stay where the optimizer keeps them, which for plain Adam is the CPU. The kernel
+    reads float32 counts beside the weights, and so may get a copy.
+    """
+
+    def __init__(self, states: Sequence[dict[str, Any]], device: torch.device) -> None:
+        counts = torch.stack([state["step"] for state in states])
+        for state, count in zip(states, counts):
+            state["step"] = count
+        self._own = counts
+        self._read = counts.to(device, torch.float32)
+        self.steps = list(self._read)
+        self._counts: Any = counts.numpy() if counts.is_cpu else counts  # NumPy adds far sooner
+        self._copied = None if self._read is counts else counts.tolist()
+
+    def add(self, amount: int) -> None:
+        if self._copied is None:
+            self._counts += amount
+            return
+        # A copy waits for the GPU, so it is made only if the script has changed a count.
+        if self._counts.tolist() != self._copied:
+            self._read.copy_(self._own)
+        self._counts += amount
+        self._read += amount
+        self._copied = self._counts.tolist()
+
+
 class DirectKernel:
     """Made after a real `optimizer.step()`, which has created the state."""
 
@@ -88,7 +117,8 @@ class DirectKernel:
             optimizers.lay_out(optimizer, group, True)
             if active := [p for p in group["params"] if p.grad is not None]:
                 states = [optimizer.state.get(p, {}) for p in active]
-                self._plans.append((group, active, self._state_lists(states), _one_counter(states)))
+                counter = None if self._sgd else _StepCounter(states, active[0].device)
+                self._plans.append((group, active, self._state_lists(states), counter))
         self._snapshot = OptimizerSnapshot(optimizer)
 
     def _state_lists(self, states: list[dict[str, Any]]) -> list[list[Tensor]]:
@@ -97,49 +127,54 @@ class DirectKernel:
 
     def step(self) -> bool:
         """False, with nothing changed, if the optimizer is no longer as it was."""
-        grads = self._snapshot.gradients()
-        if grads is None:
-            return False
+        gradients = self.gradients()
+        if gradients is not None:
+            self.update(gradients, [])
+        return gradients is not None
+
+    def gradients(self) -> list[Tensor] | None:
+        """Return what `update` takes, or None if the optimizer is no longer as it was."""
         option = "momentum" if self._sgd else "amsgrad"  # which decides what state there is
         for group, _, state, _ in self._plans:
             if bool(group[option]) != bool(state[-1]) or group.get("dampening"):
-                return False
+                return None
+        return self._snapshot.gradients()
+
+    def update(self, gradients: list[Tensor], done: list[Any]) -> None:
+        """Update group by group, and add each to `done`. After a failure the rest are untouched."""
         with _torch.without_autograd():
             for group, active, state, counter in self._plans:
-                own, grads = grads[: len(active)], grads[len(active) :]
+                own, gradients = gradients[: len(active)], gradients[len(active) :]
                 if self._sgd:
                     options = {name: group[name] for name in _SGD_OPTIONS}
                     self._kernels["sgd"](active, own, *state, is_first_step=False, **options)
                 else:
                     self._adam_step(group, active, own, state, counter)
+                done.append(group)
         # So that autograd still notices a weight that changed under a pending backward pass.
         torch.autograd.graph.increment_version(self._snapshot.active)
         _torch.mark_stepped(self._optimizer)
-        return True
 
-    def _adam_step(self, group: Any, active: Any, grads: Any, state: Any, counter: Any) -> None:
-        counts, steps = counter
-        counts += 1
-        self._kernels["adamw" if group["decoupled_weight_decay"] else "adam"](
-            active,
-            grads,
-            *state,
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=group["amsgrad"],
-            maximize=group["maximize"],
-        )
-
-
-def _one_counter(states: Sequence[dict[str, Any]]) -> tuple[Any, list[Tensor]] | None:
-    """Make the step counts views of one tensor, so that one addition advances them all."""
-    if "step" not in states[0]:
-        return None
-    counts = torch.stack([state["step"] for state in states])
-    for state, count in zip(states, counts):
-        state["step"] = count
-    return counts.numpy() if counts.is_cpu else counts, [state["step"] for state in states]
+    def _adam_step(
+        self, group: Any, active: Any, grads: Any, state: Any, counter: _StepCounter
+    ) -> None:
+        # In torch 2.6 the class alone says how the weights decay.
+        decoupled = group.get("decoupled_weight_decay", isinstance(self._optimizer, AdamW))
+        counter.add(1)
+        try:
+            self._kernels["adamw" if decoupled else "adam"](
+                active,
+                grads,
+                *state,
+                counter.steps,
+                lr=group["lr"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=group["amsgrad"],
+                maximize=group["maximize"],
+            )
+        except (RuntimeError, TypeError):  # it checks its arguments before it moves anything
+            counter.add(-1)
+            raise

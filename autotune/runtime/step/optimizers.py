@@ -9,6 +9,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from autotune import _torch
 from autotune.errors import warn
+from autotune.runtime import support
 from autotune.settings import Settings
 
 KERNELS: dict[type, str] = {Adam: "adam", AdamW: "adamw", SGD: "sgd", Adagrad: "adagrad"}
@@ -42,6 +43,7 @@ def why_group_is_not_fused(group: dict[str, Any]) -> str:
     """A fused kernel walks raw memory, and gives wrong weights in silence where that misleads."""
     if group.get("differentiable") or group.get("dampening"):
         return "the optimizer is differentiable or uses dampening"
+    addresses = []
     for p in group["params"]:
         if not p.requires_grad or nn.parameter.is_lazy(p):
             continue
@@ -53,10 +55,16 @@ def why_group_is_not_fused(group: dict[str, Any]) -> str:
             return "a parameter is a slice of a larger tensor. Clone it"
         if p.grad is not None and p.grad.layout != torch.strided:
             return "fused optimizers refuse sparse gradients"
+        if p.numel():
+            addresses.append(p.data_ptr())
+    if len(set(addresses)) < len(addresses):
+        return "a weight is in the optimizer twice, and so gets two updates a step. List it once"
     return ""
 
 
 def why_not_fused(optimizer: Optimizer, model: nn.Module | None = None) -> str:
+    if problem := support.why_no_fusing():
+        return problem
     kind, tensors = type(optimizer), parameters(optimizer)
     if kind not in KERNELS or _torch.fused_kernel(KERNELS[kind]) is None:
         return f"PyTorch has no fused kernel for {kind.__name__}"
@@ -85,6 +93,7 @@ class Adapter:
         self.fuses, self.problem = False, problem
         for group, flags in zip(self._optimizer.param_groups, self._own_flags):
             group.update(flags)
+        count_steps_as_made(self._optimizer)
         _torch.let_skip_overflows(self._optimizer, bool(self._optimizer.defaults.get("fused")))
         warn(f"The fused optimizer is off: {problem}.")
 
@@ -111,6 +120,11 @@ class Adapter:
                 saved["state"][key] = {**state, "step": state["step"].to("cpu", copy=True)}
 
 
+def _counts_on_device(group: dict[str, Any]) -> bool:
+    """Return whether PyTorch keeps this group's step counts beside its weights."""
+    return bool(group.get("fused") or group.get("capturable"))
+
+
 def lay_out(optimizer: Optimizer, group: dict[str, Any], fused: bool) -> None:
     """Gives each gradient and state tensor its parameter's device and layout."""
     for p in group["params"]:
@@ -126,14 +140,14 @@ def lay_out(optimizer: Optimizer, group: dict[str, Any], fused: bool) -> None:
         for name, value in state.items():
             if isinstance(value, Tensor) and name != "step":
                 state[name] = _like(p, value)
-            elif isinstance(value, Tensor) and (fused or group.get("capturable")):
+            elif isinstance(value, Tensor) and _counts_on_device(group):
                 state[name] = value.to(p.device, torch.float32)
 
 
 def count_steps_as_made(optimizer: Optimizer) -> None:
     """After fused steps: each count is a tensor of its own again, where PyTorch would keep it."""
     for group in optimizer.param_groups:
-        there = group.get("fused") or group.get("capturable")
+        there = _counts_on_device(group)
         for p in group["params"]:
             if isinstance(count := optimizer.state.get(p, {}).get("step"), Tensor):
                 optimizer.state[p]["step"] = count.to(p.device if there else "cpu", copy=True)

@@ -85,6 +85,7 @@ CHANGES = {
     ),
     "dampening": lambda m, o: o.param_groups[0].update(dampening=0.5),
     "maximize": lambda m, o: o.param_groups[0].update(maximize=True, lr=1e-3),
+    "listed_twice": lambda m, o: o.param_groups[0]["params"].append(m[0].weight),
     "own_step": lambda m, o: setattr(o, "step", lambda: None),
 }
 OPTIMIZERS = {
