@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from autotune.isolation import own_imports as _own_imports
+
 # Imported now, to read the job's cores before an OpenMP runtime narrows them.
 from autotune.machine import affinity as _affinity  # noqa: F401
 
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from autotune.settings import Settings as Settings
     from autotune.tuned import load as load
 
+_own_imports.install()
 _MODULES = {
     "AutotuneWarning": "errors",
     "ConfigError": "errors",

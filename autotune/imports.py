@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-Around = Callable[[], AbstractContextManager[None]]
+Around = Callable[[], AbstractContextManager[Any]]
 _IMMORTAL = 2000  # Python 3.12 freezes a few hundred objects. More are the program's, and must stay
 _LARGE_LIBRARIES = ("torch", "torch._dynamo", "torchvision", "lightning", "pytorch_lightning")
 
@@ -26,16 +26,24 @@ class _Finder:
         finally:
             self._busy = False
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self._around)
+            spec.loader = LoaderAround(spec.loader, self._around)
         return spec
 
 
-class _Loader:
-    def __init__(self, loader: Any, around: Around) -> None:
-        self._loader, self._around = loader, around
+class LoaderProxy:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
+
+
+class LoaderAround(LoaderProxy):
+    """Runs a module's code inside a context."""
+
+    def __init__(self, loader: Any, around: Around) -> None:
+        super().__init__(loader)
+        self._around = around
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from autotune.runtime.guest import guard
+
 PAUSE = 4.0  # times a usual step: one that takes longer holds evaluation, saving or a rollout
 _ADAPTING = 0.2  # how quickly the usual step follows a change
 _MOST_IDLE = 8  # turns of others, after which the optimizer or line that marks a step has retired
@@ -67,9 +69,14 @@ class Clock:
             self._usual_s *= 1 + _ADAPTING
         self.steps, self._idle, self._last = self.steps + 1, 0, now
         if self.on_step:
-            self.in_tick = True
-            try:
-                self.on_step()
-            finally:
-                self.in_tick, self._last = False, perf_counter()
-            self.own_s += self._last - now
+            with guard:
+                self._tick(self.on_step, now)
+
+    def _tick(self, on_step: Callable[[], None], began: float) -> None:
+        self.in_tick = True
+        try:
+            on_step()
+        finally:
+            self.in_tick = False
+            self._last = perf_counter()
+            self.own_s += self._last - began

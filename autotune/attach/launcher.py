@@ -3,9 +3,11 @@
 import ast
 import builtins
 import os
+import re
 import runpy
 import sys
 import types
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
@@ -13,7 +15,11 @@ from typing import Any
 
 from autotune.attach.outline import MARKS, Outliner
 from autotune.errors import ConfigError
+from autotune.isolation import own_imports
 from autotune.runtime import source
+from autotune.runtime.guest import guard
+
+_IMPORTS = re.compile(rb"\b(?:from|import|import_module|__import__)[ \t(\"']+([\w., \t]+)")
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,19 @@ class Command:
             )
 
 
+def _make_way_for(text: bytes) -> None:
+    """Let this source import modules of the project's that have the names of ours."""
+    words = b" ".join(_IMPORTS.findall(text)).decode().replace(",", " ").split()
+    own_imports.make_way(word.partition(".")[0] for word in words)
+
+
 def _compiled(text: bytes, path: str) -> types.CodeType:
-    tree = Outliner().visit(compile(text, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True))
-    code: types.CodeType = compile(tree, path, "exec", dont_inherit=True)
-    return code
+    """Compile with the steps outlined. An error in the source is raised as Python raises it."""
+    tree = compile(text, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    with guard, suppress(SyntaxError):
+        code: types.CodeType = compile(Outliner().visit(tree), path, "exec", dont_inherit=True)
+        return code
+    return compile(text, path, "exec", dont_inherit=True)
 
 
 class _Loader(SourceFileLoader):
@@ -46,6 +61,7 @@ class _Loader(SourceFileLoader):
 
     def get_code(self, fullname: str) -> types.CodeType | None:
         text = self.get_data(self.path)
+        _make_way_for(text)
         if any(mark in text for mark in MARKS):
             return _compiled(text, self.path)
         return super().get_code(fullname)
@@ -86,12 +102,15 @@ def launch(command: Command) -> None:
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     vars(launch)["replaced"], sys.modules["__main__"] = sys.modules["__main__"], main
+    if "__mp_main__" in sys.modules:  # under which a spawned child pickles the script's classes
+        sys.modules["__mp_main__"] = main
     path = os.path.join(os.getcwd(), command.target)
     sys.argv = ["-m" if command.is_module else command.target, *command.arguments]
     folder = path if os.path.isdir(path) else os.path.dirname(os.path.realpath(path))
     if not getattr(sys.flags, "safe_path", False):  # new in Python 3.11
         sys.path[0] = os.getcwd() if command.is_module else folder
     run_module = vars(runpy)["_run_module_as_main"]  # which is what `python -m` calls
+    own_imports.make_way([command.target.partition(".")[0]] if command.is_module else [])
     try:
         if command.is_module:
             run_module(command.target)
@@ -100,7 +119,9 @@ def launch(command: Command) -> None:
         else:
             vars(main).update(__file__=path, __cached__=None)
             main.__loader__ = SourceFileLoader("__main__", path)
-            exec(_compiled(Path(path).read_bytes(), path), vars(main))
+            text = Path(path).read_bytes()
+            _make_way_for(text)
+            exec(_compiled(text, path), vars(main))
     except BaseException as error:
         _hide_our_frames(error)
         raise

@@ -1,5 +1,6 @@
 """The four seams together: what the script chose itself, and the changes that are in force."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class Seams:
         self.changes: dict[str, Any] = {}
         self.dropped: dict[str, str] = {}  # each with its reason, for the rest of the run
         self.keeps_freed_memory = False
+        self.is_off = False
         self._own: dict[str, Any] = {}  # the process's settings, where ours have replaced them
         self._ours: dict[str, Any] = {}
 
@@ -33,6 +35,8 @@ class Seams:
 
     def apply(self, changes: dict[str, Any]) -> None:
         """Every other setting goes back to the script's own value."""
+        if self.is_off:
+            return
         changes = self.changes = {k: v for k, v in changes.items() if k not in self.dropped}
         self._set_process(changes)
         self.clock.change_pace()
@@ -68,6 +72,25 @@ class Seams:
         self.clock.on_step, self.loaders.may_change = None, False
         self.loaders.free_idle_caches()
         self.steps.settle()
+
+    def turn_off(self) -> None:
+        """Give the script its own settings for good, even if some of the seams are broken."""
+        self.is_off = True
+        self.changes = {}
+        self.clock.on_step = None
+        self.clock.on_backward = None
+        self.loaders.may_change = False
+        for undo in (
+            lambda: self._set_process({}),
+            lambda: self.loaders.configure({}),
+            lambda: self.updates.configure(False),
+            lambda: self.steps.configure(Settings()),
+            self.steps.close,
+        ):
+            with suppress(Exception):  # the first failure has been reported
+                undo()
+        # `backward` stays ours, since a replay's gradients may still be waiting for it.
+        self._patches.active = False
 
     def detach(self) -> None:
         """In a forked process, which has none of our threads and owns none of our children."""

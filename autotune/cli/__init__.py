@@ -2,8 +2,10 @@
 
 import sys
 import time
+from contextlib import nullcontext
 
 from autotune.imports import speed_up_large_imports, uncollected
+from autotune.isolation import own_imports
 
 BEGAN = time.monotonic()  # the budget counts the imports too
 
@@ -14,8 +16,10 @@ def main() -> None:
         from autotune.cli import script
         from autotune.cli.commands import app
 
+    words = script.split(sys.argv[1:])
     try:
-        app(script.split(sys.argv[1:]), prog_name="autotune")
+        with own_imports if script.given else nullcontext():
+            app(words, prog_name="autotune")
     except SystemExit as parsed:
         if parsed.code or not script.waiting:
             raise

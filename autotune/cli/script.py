@@ -9,6 +9,7 @@ from autotune.attach.launcher import Command, launch
 from autotune.cli import BEGAN
 from autotune.errors import ConfigError
 from autotune.session.options import Mode, Options, job_of, parse_pins
+from autotune.session.relaunch import start_ranks_alike
 from autotune.session.session import Session
 
 _WITH_VALUES = ("--tuned", "--budget", "--set", "--report", "--output", "-o")
@@ -59,7 +60,9 @@ def prepare(
 
     def start() -> None:
         if mode == "run":
-            Session(options, BEGAN).start()
+            session = Session(options, BEGAN)
+            session.start()
+            start_ranks_alike(session, command)
             launch(command)
         else:
             from autotune.session.observe import Observation

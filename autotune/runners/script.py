@@ -6,12 +6,15 @@ script take turns, and never run at the same time.
 
 import threading
 from collections.abc import Callable, Generator
+from inspect import GEN_RUNNING, getgeneratorstate
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from autotune.probes.questions import Probe
 from autotune.probes.script.answers import Answers
 from autotune.records import Failure
+from autotune.runtime.draws import OUR_THREAD, kept_generators
+from autotune.runtime.guest import guard
 
 T = TypeVar("T")
 
@@ -28,6 +31,8 @@ class ScriptRunner:
         self._questions: SimpleQueue[Probe[Any] | None] = SimpleQueue()
         self._replies: SimpleQueue[Any] = SimpleQueue()
         self._answering: Generator[None, None, Any] | None = None
+        self._reply: Any = None  # that the search has not yet been given
+        self._unstarted: threading.Thread | None = None
         self.finished = False
         self.error: Exception | None = None
 
@@ -50,39 +55,57 @@ class ScriptRunner:
 
     def start(self, search: Callable[[], None]) -> None:
         def work() -> None:
-            try:
-                search()
-            except ScriptEnded:
-                pass
-            except Exception as error:
-                self.error = error
-            finally:
-                self._questions.put(None)
+            with guard:  # so that what it imports is never a module of the project's
+                try:
+                    search()
+                except ScriptEnded:
+                    pass
+                except Exception as error:
+                    self.error = error
+                finally:
+                    self._questions.put(None)
 
-        threading.Thread(target=work, name="autotune", daemon=True).start()
+        self._unstarted = threading.Thread(target=work, name=OUR_THREAD, daemon=True)
 
     def tick(self) -> None:
         """In the script's thread, after each step. It returns when the search needs another."""
-        while not self.finished:
-            if self._answering is None:
-                if (probe := self._questions.get()) is None:
-                    self.finished = True
-                    return
+        if self._answering is not None and self._needs_a_step(self._answering):
+            return
+        with kept_generators():
+            while not self.finished and (probe := self._let_it_run()) is not None:
                 self._answering = self.answers.answer(probe)
-            try:
-                next(self._answering)
-                return
-            except StopIteration as answered:
-                self._answering = None
-                self._replies.put(answered.value or Failure("rejected", "it was interrupted"))
+                if self._needs_a_step(self._answering):
+                    return
+
+    def _needs_a_step(self, answering: Generator[None, None, Any]) -> bool:
+        try:
+            next(answering)
+        except StopIteration as answered:
+            self._reply = answered.value or Failure("rejected", "it was interrupted")
+            self._answering = None
+            return False
+        return True
+
+    def _let_it_run(self) -> Probe[Any] | None:
+        """Give the search its turn, and return its next probe, or None if it has finished."""
+        if thread := self._unstarted:
+            self._unstarted = None
+            thread.start()
+        elif (reply := self._reply) is not None:
+            self._reply = None
+            self._replies.put(reply)
+        probe = self._questions.get()
+        self.finished = probe is None
+        return probe
 
     def end(self) -> None:
-        """Lets the search unwind, since no more steps will come."""
-        while not self.finished:
-            if self._answering is not None:
-                self._answering.close()
-            elif self._questions.get() is None:
-                self.finished = True
-                return
+        """Let the search unwind, since no more steps will come."""
+        self.finished = self.finished or self._unstarted is not None
+        if (answering := self._answering) is not None:
             self._answering = None
-            self._replies.put(ScriptEnded())
+            self._reply = ScriptEnded()
+            if getgeneratorstate(answering) != GEN_RUNNING:  # as when a fault in it ends the study
+                answering.close()
+        with kept_generators():
+            while not self.finished and self._let_it_run() is not None:
+                self._reply = ScriptEnded()

@@ -5,6 +5,7 @@ exception can start in our code, where `except OSError` would take a TimeoutErro
 """
 
 import inspect
+import os
 import signal
 import sys
 import threading
@@ -14,7 +15,9 @@ from itertools import pairwise
 from types import FrameType, TracebackType
 from typing import Any
 
+from autotune.isolation import own_imports
 from autotune.runtime import source
+from autotune.runtime.draws import kept_generators
 
 _NEVER_HELD = (KeyboardInterrupt, SystemExit)  # nobody should wait for a compiler to stop a job
 
@@ -64,7 +67,7 @@ class Guard(threading.local):
     on_fault: Callable[[Exception], None] | None = None  # set on the class, for all threads
 
     def __init__(self) -> None:
-        self._entered: list[FrameType] = []
+        self._entered: list[FrameType | None] = []
         self._held: BaseException | None = None
 
     def __enter__(self) -> None:
@@ -77,6 +80,8 @@ class Guard(threading.local):
             return error is not None and self._absorb(error)
         finally:
             self._entered.pop()
+            if own_imports.strays:
+                own_imports.hide_strays()
             if self._held is not None and not self.covers(sys._getframe(1)):
                 held = self._held
                 self._held = None
@@ -112,8 +117,17 @@ class Guard(threading.local):
             self._held = error
         return True
 
+    def leave_in_child(self) -> None:
+        """Stop covering a process that was forked inside the block, such as a loader's worker."""
+        self._entered = [None] * len(self._entered)
+        self._held = None
+
 
 guard = Guard()
+own_imports.is_our_work = guard.covers
+own_imports.around = kept_generators
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=guard.leave_in_child)
 
 
 class _Watched:

@@ -21,6 +21,7 @@ from autotune.report import terminal
 from autotune.runners.protection import protect
 from autotune.runners.watchdog import Watchdog
 from autotune.session.options import Options
+from autotune.session.relaunch import start_ranks_alike
 from autotune.session.session import NEVER_TRAINED, Session
 
 if TYPE_CHECKING:
@@ -57,7 +58,9 @@ class Observation:
         os.environ.update(_TRACKERS_OFF, MLFLOW_TRACKING_URI=(scratch / "mlruns").as_uri())
         outputs = [path for path in (options.tuned, options.report) if path]
         hidden = [path.with_name(f".{path.name}") for path in outputs]
-        protect(self._watchdog.originals.folder, scratch, *outputs, *hidden, cache_folder.folder())
+        originals = self._watchdog.originals.folder
+        self._protection = [originals, scratch, *outputs, *hidden, cache_folder.folder()]
+        protect(*self._protection)
         self._stdout = os.dup(1)  # which is for our result alone
         os.dup2(2, 1)
 
@@ -67,6 +70,7 @@ class Observation:
     def run(self, command: Command) -> NoReturn:
         self._session.on_attach, status = self._on_attach, 0
         self._session.start()
+        start_ranks_alike(self._session, command, self._protection)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             launch(command)
@@ -95,7 +99,6 @@ class Observation:
                 sys.stdout.flush()
             sys.stdout, sys.stderr = open(self._stdout, "w"), sys.__stderr__  # noqa: SIM115
             self._session.close()
-            self._end_children()
             status = self._show(status, notes)
             sys.stdout.flush()
         except Exception:
@@ -103,6 +106,7 @@ class Observation:
             status = _FAILED
         finally:
             try:  # last, since the script's other threads are still running
+                self._end_children()
                 sys.stderr.write(words.block([*self._watchdog.close(), *notes]))
                 sys.stderr.flush()
             finally:
@@ -123,7 +127,9 @@ class Observation:
         study = tuning and tuning.study
         notes += session.notes
         diagnosis = study.diagnosis if study and options.mode == "diagnose" else None
-        if diagnosis and self._as_json:
+        if session.gave_up:
+            status = _FAILED
+        elif diagnosis and self._as_json:
             print(json.dumps(dataclasses.asdict(diagnosis), indent=2))
         elif diagnosis:
             terminal.show_diagnosis(diagnosis)

@@ -3,21 +3,34 @@
 import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, Field
 
-from autotune.errors import ConfigError
+from autotune import documents
+from autotune.capabilities import SCRIPT
+from autotune.errors import ConfigError, warn
+from autotune.settings import Settings
 from autotune.tuner.lock import sole_writer
 
 
+def _valid(changes: dict[str, Any]) -> dict[str, Any]:
+    if unknown := changes.keys() - SCRIPT.settings:
+        raise ValueError(f"{min(unknown)} is no setting of a script")
+    settings = Settings(**changes)
+    return {name: getattr(settings, name) for name in changes}
+
+
+Changes = Annotated[dict[str, Any], AfterValidator(_valid)]
+
+
 class State(BaseModel):
-    identity: dict[str, Any] = {}  # of the job, if its study is unfinished
-    best: dict[str, Any] = {}
-    eager_best: dict[str, Any] | None = None  # once only the recordings are left to try
-    trained_s: float = 0.0
-    trying: dict[str, Any] = {}  # found here at the start, they have killed the process
-    killed: dict[str, Any] = {}
+    identity: dict[str, str] = {}  # of the job, if its study is unfinished
+    best: Changes = {}
+    eager_best: Changes | None = None  # once only the recordings are left to try
+    trained_s: float = Field(0.0, ge=0, allow_inf_nan=False)
+    trying: Changes = {}  # found here at the start, they have killed the process
+    killed: Changes = {}
 
 
 class Progress:
@@ -30,16 +43,22 @@ class Progress:
         if tuned is None or self.path is None:
             return
         try:
+            documents.check_writable(tuned)
+        except ConfigError:
+            self.problem = f"{tuned} cannot be written. Choose another file with --tuned"
+            return
+        try:
             self._lock.enter_context(sole_writer(tuned))
         except ConfigError:
             self.problem = f"another run is writing {tuned.name}"
             return
-        except OSError as error:
-            self.problem = f"{tuned} cannot be written: {error.strerror}"
-            return
         self.is_ours = True
-        with suppress(OSError, ValueError):
+        try:
             self.state = State.model_validate_json(self.path.read_bytes())
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError):
+            warn(f"{self.path.name} is damaged, so the trials of earlier runs are not used.")
         self.state.killed |= self.state.trying
         self.state.trying = {}
 

@@ -1,14 +1,24 @@
-"""Under torchrun, rank 0 searches, and the others take up its changes at the same step."""
+"""Among several processes, rank 0 searches, and the others take up its changes at the same step."""
 
 import json
+import os
 from datetime import timedelta
 from typing import Any
 
 from torch import distributed as dist
 
 from autotune import _torch
+from autotune.runtime.guest import reraise_signal
 
 _PATIENCE = timedelta(minutes=5)  # for rank 0 to reach the step, if the ranks do not exchange any
+
+
+def is_first_rank() -> bool:
+    """Before the ranks have joined, Lightning tells them apart by LOCAL_RANK and NODE_RANK."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    others = ("LOCAL_RANK", "NODE_RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else ()
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", *others))
 
 
 class Ranks:
@@ -31,6 +41,7 @@ class Ranks:
         try:
             self._store.wait([str(self._step)], _PATIENCE)
             changes, self.following = json.loads(self._store.get(str(self._step)))
-        except RuntimeError:  # rank 0 has gone
+        except RuntimeError as error:  # rank 0 has gone
+            reraise_signal(error)
             changes, self.following = None, False
         return changes

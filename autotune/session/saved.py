@@ -32,6 +32,11 @@ class Saved:
             and (name in LOADING or value != getattr(plain, name))
         }
 
+    def machine_changes(self, but: str = "") -> list[str]:
+        """Say how this machine differs from the file's, in anything `but` one respect."""
+        machine = {name: value for name, value in self.file.machine.items() if name != but}
+        return tuned.machine_changes(self.file.model_copy(update={"machine": machine}))
+
     def mismatches(self, identity: dict[str, Any]) -> list[str]:
         was = self.file.workload
         return [

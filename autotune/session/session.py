@@ -4,15 +4,19 @@ import atexit
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from autotune import errors
 from autotune.attach.launcher import Finder
+from autotune.attach.patches import Patches
 from autotune.errors import ConfigError
 from autotune.imports import uncollected, when_imported
 from autotune.report import script as words
+from autotune.runtime import guest, source
+from autotune.runtime.guest import Guard, guard
 from autotune.session.options import Options
 
 if TYPE_CHECKING:
@@ -24,16 +28,30 @@ NEVER_TRAINED = (
 )
 
 
+def _describe(fault: Exception) -> str:
+    frames = traceback.extract_tb(fault.__traceback__)
+    ours = [frame for frame in frames if frame.filename.startswith(source.PACKAGE)] or frames
+    place = f"{os.path.basename(ours[-1].filename)}:{ours[-1].lineno}"
+    text = " ".join(f"{type(fault).__name__}: {fault}".split())
+    return (
+        f"autotune failed at {place} ({text:.200}). The script runs as written. Please report this"
+    )
+
+
 class Session:
     def __init__(self, options: Options, began: float | None = None) -> None:
         self.options, self._began, self._pid = options, began or time.monotonic(), os.getpid()
         self.tuning: Tuning | None = None
         self.on_attach: Callable[[Tuning], None] = lambda _: None
         self.notes: list[str] = []
+        self._has_failed = False
+        self.patches = Patches()  # of the standard library
         self._open = False
 
     def start(self) -> None:
         self._open = True
+        Guard.on_fault = self._on_fault
+        guest.watch_handlers(self.patches.replace)
         Finder.install()
         errors.listeners.append(self.notes.append)
         when_imported("torch", self._attach)
@@ -42,12 +60,30 @@ class Session:
         atexit.register(self.finish)
 
     def _attach(self, _: Any) -> None:
-        if self._open and self._pid == os.getpid() and self.tuning is None:
+        if not self._open or self._has_failed or self._pid != os.getpid() or self.tuning:
+            return
+        with guard:
             with uncollected():
                 from autotune.session.tuning import Tuning
 
             self.tuning = Tuning(self.options, self.notes.append)
             self.on_attach(self.tuning)
+            self.tuning.begin()
+
+    def _on_fault(self, fault: Exception) -> None:
+        if self._has_failed or self._pid != os.getpid():
+            return
+        self._has_failed = True
+        if self.tuning is None:
+            self.notes.append(f"Tuning is off: {_describe(fault)}.")
+            return
+        with guard:  # which ignores a second fault
+            self.tuning.turn_off(_describe(fault))
+
+    @property
+    def gave_up(self) -> bool:
+        """Whether tuning is off, for a reason that the notes give."""
+        return self._has_failed or bool(self.tuning and self.tuning.seams.is_off)
 
     def _detach_in_child(self) -> None:
         """A process that the script forks trains as written."""
@@ -59,7 +95,8 @@ class Session:
         self._open = False
         Finder.remove()
         if self.tuning:
-            self.tuning.end()
+            with guard:
+                self.tuning.end()
         errors.listeners.remove(self.notes.append)
 
     def finish(self, restore: bool = False) -> None:
@@ -67,13 +104,19 @@ class Session:
         if not self._open:
             return
         self.close()
-        text = words.block(self._summary())
+        lines = self.notes
+        with guard:
+            lines = self._summary()
         if self.tuning:
-            self.tuning.seams.close() if restore else self.tuning.seams.steps.close()
+            with guard:
+                self.tuning.seams.close() if restore else self.tuning.seams.steps.close()
+        Guard.on_fault = None
+        self.patches.undo()
+        guest.unwatch_handlers()
         with suppress(OSError, ValueError):  # the script may have closed either
             sys.stdout.flush()
         with suppress(OSError, ValueError):
-            sys.stderr.write(text)
+            sys.stderr.write(words.block(lines))
 
     def write_report(self) -> str:
         path, outcome = self.options.report, self.tuning and self.tuning.outcome
@@ -89,6 +132,8 @@ class Session:
 
     def _summary(self) -> list[str]:
         tuning = self.tuning
+        if self.gave_up:
+            return self.notes
         if tuning is None or tuning.answers is None:
             return [*self.notes, NEVER_TRAINED.format(self.options.name) + "."]
         if not tuning.is_first:

@@ -14,8 +14,7 @@ from autotune.errors import ConfigError
 from autotune.machine import resources
 from autotune.probes import questions
 from autotune.probes.script.answers import Answers
-from autotune.records import Diagnosis
-from autotune.report.terminal import Progress
+from autotune.records import Diagnosis, Event
 from autotune.runners.script import ScriptEnded, ScriptRunner
 from autotune.session.options import Options
 from autotune.tuner import inspection
@@ -29,6 +28,22 @@ Changes = dict[str, Any]
 _DIAGNOSIS_S, _INSPECTION_WINDOW_S, _TIMELINE_S = 12.0, 0.3, 2.0
 
 
+def _start_log(options: Options) -> Callable[[Event], None]:
+    """Keep our records out of the script's own log, and return what shows the study's events."""
+    logger = logging.getLogger("autotune")
+    logger.propagate = False
+    logger.setLevel(logger.level or logging.WARNING)
+    if options.mode == "run" and logger.level != logging.INFO:
+        # Importing rich draws from `random`. If we came first, the script's import would not.
+        logger.handlers = [logging.NullHandler()]
+        return lambda _: None
+    from autotune.report.terminal import Progress
+
+    shown = Progress(options.job.config.budget)
+    logger.handlers = [shown]
+    return shown
+
+
 class Study:
     def __init__(
         self,
@@ -39,18 +54,12 @@ class Study:
         self._options, self._answers, self._publish = options, answers, publish
         self.runner = ScriptRunner(answers)
         budget = Budget(options.job.config.budget, self.runner.clock, 0.0)
-        # The script's own log is not for our records.
-        logger = logging.getLogger("autotune")
-        shown = Progress(
-            budget.total_s, quiet=options.mode == "run" and logger.level != logging.INFO
-        )
-        logger.handlers, logger.propagate = [shown], False
-        self.context = Context(options.job, self.runner, resources.inspect(), budget, shown)
+        emit = _start_log(options)
+        self.context = Context(options.job, self.runner, resources.inspect(), budget, emit)
         self._search: ScriptSearch | None = None
         self._steps: Diagnosis | None = None
         self._eager_best: Changes | None = None
         self.is_complete = False
-        logger.setLevel(logger.level or logging.WARNING)
 
     def start(self, journal: Path | None, resume: bool, eager_best: Changes | None) -> None:
         """`eager_best` is what an earlier run found, if it got as far as the recordings."""

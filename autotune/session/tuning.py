@@ -19,9 +19,11 @@ from autotune.probes.script import job, vetting
 from autotune.probes.script.answers import Answers
 from autotune.report import script as words
 from autotune.runtime import distributed
+from autotune.runtime.draws import kept_generators
+from autotune.runtime.guest import guard
 from autotune.session.options import Options
 from autotune.session.progress import Progress, State
-from autotune.session.ranks import Ranks
+from autotune.session.ranks import Ranks, is_first_rank
 from autotune.session.saved import Saved
 from autotune.settings import IRREVERSIBLE, Settings, describe
 
@@ -30,6 +32,7 @@ if TYPE_CHECKING:  # a run with a tuned file never imports the search
     from autotune.session.study import Study
     from autotune.tuner.outcome import Outcome
 
+_DEVICES = ("cpu", "cuda", "mps")
 _SETTLED_S, _SETTLED_STEPS = 0.25, 3  # of training, before which a study is not worth its imports
 _SURVIVED_STEPS = 8  # after which a setting is not blamed for the process's death
 _COMPILING_PAYS_AFTER_S = 30.0  # for each further model, where no core is free
@@ -39,7 +42,7 @@ class Tuning:
     def __init__(self, options: Options, note: Callable[[str], None]) -> None:
         self._options, self._note = options, note
         self.on_finish: Callable[[], None] = lambda: None
-        self.seams, self.is_first = Seams(vetting.vet), distributed.rank() == 0
+        self.seams, self.is_first = Seams(vetting.vet), is_first_rank()
         self.progress = Progress(options.tuned if self.is_first else None)
         self.saved: Saved | None = None
         self.answers: Answers | None = None
@@ -48,12 +51,13 @@ class Tuning:
         self.wrote = False
         self._model: job.Model | None = None
         self._ranks: Ranks | None = None
-        self._searches, self._cores = self.is_first, 1
+        self._searches = True
+        self._cores = 1
         self._resumes, self._earlier_s, self._wanted_at_s = False, 0.0, math.inf
         self._survived: dict[str, set[Any]] = {}
-        self._begin()
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
+        """Apply what earlier runs found, and the pins, from the script's first step."""
         options, seams, state = self._options, self.seams, self.progress.state
         if options.mode == "run" and options.tuned and options.tuned.exists():
             try:
@@ -61,7 +65,8 @@ class Tuning:
             except ConfigError as error:
                 self._note(f"{error} The script runs untuned, and that file is left as it is.")
                 self._searches = False
-        if self.saved and (changed := tuned.machine_changes(self.saved.file)):
+        # Lightning starts its other ranks later.
+        if self.saved and (changed := self.saved.machine_changes(but="processes")):
             self._forget_saved(changed)
         for name, value in state.killed.items():
             seams.dropped[name] = (
@@ -99,7 +104,8 @@ class Tuning:
         if new != state.trying:
             state.trying = new
             self.progress.save()
-        self.seams.apply(changes)
+        with kept_generators():
+            self.seams.apply(changes)
 
     def _note_survival(self) -> None:
         if trying := self.progress.state.trying:
@@ -130,8 +136,13 @@ class Tuning:
         return "now"
 
     def _see_model(self, loss: Tensor) -> None:
-        self._model, self.seams.clock.on_backward = job.Model.of(loss), None
+        self.seams.clock.on_backward = None
+        with guard:
+            self._model = job.Model.of(loss)
+            if (kind := self._model.device.type) not in _DEVICES:
+                self.turn_off(f"the model is on `{kind}`, and only cpu, cuda and mps are tuned")
 
+    @kept_generators()
     def _first_step(self) -> None:
         seams, state = self.seams, self.progress.state
         model = self._model or job.Model((), torch.device("cpu"), 0, frozenset())
@@ -142,6 +153,8 @@ class Tuning:
         seams.loaders.trained_on, self._cores = identity["loader"], resources.usable_cores()
         if self.saved and (changed := self.saved.mismatches(identity)):
             self._forget_saved(changed)
+        if self.saved and (changed := self.saved.machine_changes()):
+            self._forget_saved(changed)
         self._resumes = state.identity == identity
         self._earlier_s = state.trained_s if self._resumes else 0.0
         changes = dict(seams.changes if self.saved or self._resumes else self._options.pins)
@@ -149,11 +162,12 @@ class Tuning:
             if changes.pop(name) != getattr(answers.baseline, name):
                 self._note(f"`{name}` stays as the script has it: {answers.fixed[name]}.")
         self.apply(changes)
-        self._ranks = None if self.saved else Ranks.joined()
+        self._ranks = Ranks.joined()
+        self.is_first = is_first_rank()
         if not self.is_first and self._ranks:
             seams.clock.on_step = self._follow
         else:
-            self._searches = self._searches and not self.saved
+            self._searches = self._searches and self.is_first and not self.saved
             seams.clock.on_step = self._lead
 
     def _follow(self) -> None:
@@ -174,23 +188,20 @@ class Tuning:
             self._settle()
 
     def _search(self) -> bool:
-        """Is it still going on? No fault of the search's may reach the script."""
+        """Go on with the study, and return whether it needs more steps."""
         clock, waits = self.seams.clock, self._options.mode == "run" and not self._resumes
         if clock.steps < _SETTLED_STEPS or (waits and clock.step_s < _SETTLED_S):
             return True
-        try:
-            study = self.study = self.study or self._start_study()
-            study.runner.tick()
-            if not study.runner.finished:
-                return True
-            error = study.runner.error
-        except Exception as fault:
-            error = fault
-        if error:
-            self._note(f"The search stopped: {error!r:.300}. Please report this.")
+        study = self.study = self.study or self._start_study()
+        study.runner.tick()
+        if not study.runner.finished:
+            return True
+        if study.runner.error:
+            raise study.runner.error
         self.apply(self.changes if self.outcome else {})
         return False
 
+    @kept_generators()
     def _start_study(self) -> "Study":
         with uncollected():
             from autotune.session.study import Study
@@ -251,17 +262,29 @@ class Tuning:
             progress.state = State(killed=progress.state.killed)
         elif study and self.answers:
             progress.state.identity = self.answers.setup.identity
-            progress.state.best = study.best or progress.state.best
+            if distributed.world_size() == 1:  # the other ranks could not start with it
+                progress.state.best = study.best or progress.state.best
             progress.state.eager_best = study.eager_best
             progress.state.trained_s = self.trained_s()
         progress.save()
         progress.release()
 
+    def turn_off(self, reason: str) -> None:
+        """Say why, and let the script run as written from now on."""
+        if self.seams.is_off:
+            return
+        steps = self.seams.clock.steps
+        self._note(f"Tuning is off{f' since step {steps}' if steps else ''}: {reason}.")
+        self.seams.turn_off()
+        self._ranks = self._ranks or Ranks.joined()
+        self.end()
+        self.on_finish()
+
     def end(self) -> None:
         """The script has ended, or is to run as written from now on."""
-        if self.study:
-            self.study.runner.end()
         if self._ranks and self.is_first and self._ranks.following:
             with suppress(RuntimeError):  # the store went with the process group
                 self._ranks.tell({}, False)
+        if self.study:
+            self.study.runner.end()
         self._keep_progress()

@@ -1,0 +1,76 @@
+"""Undoes what our own work draws from the script's global generators."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from autotune.runtime import source
+
+OUR_THREAD = "autotune"  # the name of every thread that we start
+# An idle thread of one of these may have just run the script's code.
+_POOLS = (
+    os.path.join("concurrent", "futures", "thread.py"),
+    os.path.join("multiprocessing", "pool.py"),
+)
+
+
+class _Generator(NamedTuple):
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], Any]
+    comparable: Callable[[Any], Any] = lambda state: state
+
+
+def _of_numpy(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [_of_numpy(value) for value in state.values()]
+    return state.tobytes() if hasattr(state, "tobytes") else state
+
+
+def _of_torch(state: Any) -> Any:
+    return state.numpy().tobytes()
+
+
+def _generators() -> Iterator[_Generator]:
+    """Yield the global generators of the libraries that are loaded. This imports none."""
+    python: Any = sys.modules.get("random")
+    numpy: Any = sys.modules.get("numpy.random")
+    torch: Any = sys.modules.get("torch")
+    if hasattr(python, "setstate"):
+        yield _Generator(python.getstate, python.setstate)
+    if hasattr(numpy, "set_state"):
+        yield _Generator(lambda: numpy.get_state(legacy=False), numpy.set_state, _of_numpy)
+    if hasattr(torch, "default_generator") and hasattr(torch, "cuda"):
+        for each in (torch.default_generator, *torch.cuda.default_generators):
+            yield _Generator(each.get_state, each.set_state, _of_torch)
+
+
+def _may_have_drawn(thread: threading.Thread) -> bool:
+    """Return whether this is another thread, and one that runs the script's code."""
+    if thread is threading.current_thread() or thread.name == OUR_THREAD:
+        return False
+    if (innermost := sys._current_frames().get(thread.ident or 0)) is None:
+        return True  # it has ended meanwhile
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(innermost))
+    return any(source.is_users(file) or file.endswith(_POOLS) for file in files)
+
+
+@contextmanager
+def kept_generators() -> Iterator[None]:
+    """Put Python's, NumPy's and torch's generators back as they were before the block.
+
+    Not if another thread of the script's may have drawn, since it would get its numbers twice.
+    It takes about 0.1 ms, which is too long for every step.
+    """
+    threads = threading.enumerate()
+    saved = [(each, each.get_state()) for each in _generators()]
+    try:
+        yield
+    finally:
+        for each, state in saved:
+            moved = each.comparable(each.get_state()) != each.comparable(state)
+            if moved and not any(map(_may_have_drawn, {*threads, *threading.enumerate()})):
+                each.set_state(state)
