@@ -1,17 +1,17 @@
-"""The values in arrays and tables, for a fingerprint: all of them, or a sample of bounded size."""
+"""Every value in an array, a table or a long container, read for a fingerprint at the speed of C."""
 
-import marshal
 import os
-from collections.abc import Collection
-from contextlib import suppress
-from itertools import islice
+import pickle
+import types
+from collections.abc import Callable, Collection
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
-WHOLE_BYTES = 2**20  # labels and index lists fit, and take about a millisecond
-_SAMPLED_VALUES, _SAMPLED_ROWS, _SAMPLED_OBJECTS = 4096, 256, 256
+_COPIED_BYTES = 2**24  # scattered values are gathered this many bytes at a time
 
 
 def stamp(path: Any) -> tuple[int, ...]:
@@ -23,61 +23,126 @@ def stamp(path: Any) -> tuple[int, ...]:
     return found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino
 
 
-def _step(count: int, most: int) -> int:
-    """Odd, so that it does not keep to one column."""
-    return 1 if count <= most else (count // most) | 1
+def _holds_objects(array: np.ndarray) -> bool:
+    return array.dtype.hasobject or array.dtype.kind == "T"
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _underlying(array: np.ndarray) -> np.ndarray:
+    """The memory that a view spans, if that is no more than the view, as for sliding windows."""
+    if array.size == 0 or any(s < 0 or s % array.itemsize for s in array.strides):
+        return array
+    reaches = zip(array.shape, array.strides, strict=True)
+    count = 1 + sum((length - 1) * stride for length, stride in reaches) // array.itemsize
+    if count > array.size:
+        return array
+    return np.lib.stride_tricks.as_strided(array, (count,), (array.itemsize,), writeable=False)
+
+
+def _digest(array: np.ndarray) -> bytes:
+    if array.flags.c_contiguous:
+        return xxhash.xxh3_128_digest(_bytes_of(array))
+    digest = xxhash.xxh3_128(repr(array.strides).encode())
+    array = _underlying(array)
+    rows = max(1, _COPIED_BYTES * len(array) // array.nbytes)
+    for start in range(0, len(array), rows):
+        digest.update(_bytes_of(array[start : start + rows]))
+    return digest.digest()
 
 
 def of_array(array: np.ndarray, exact: bool) -> Any:
-    if array.dtype.hasobject or array.dtype.kind == "T":
-        return array.flat[:: 1 if exact else _step(array.size, _SAMPLED_VALUES)].tolist()
-    if exact or array.nbytes <= WHOLE_BYTES:
-        return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    return array.flat[:: _step(array.size, _SAMPLED_VALUES)].tobytes()
+    """The values as bytes, or as a list if they are objects that are still to be read."""
+    if _holds_objects(array):
+        return array.flat[:].tolist()
+    return _bytes_of(array) if exact else _digest(np.asarray(array))
 
 
 def of_tensor(tensor: torch.Tensor, exact: bool) -> Any:
-    """An edit through `.numpy()` or `.data` leaves a tensor's version as it is."""
+    """The values as bytes. An edit through `.numpy()` or `.data` leaves the version as it is."""
+    tensor = tensor.detach()
     if exact:
-        dense = tensor.detach().to_dense().cpu().contiguous().as_subclass(torch.Tensor)
+        dense = tensor.to_dense().cpu().contiguous().as_subclass(torch.Tensor)
         return dense.reshape(-1).view(torch.uint8).numpy().data
-    with suppress(TypeError, RuntimeError, ValueError):  # sparse, lazy, bf16, or on a GPU
-        return of_array(tensor.detach().numpy(), False)
-    return None
+    if tensor.is_meta:
+        return None
+    if tensor.is_nested:
+        return [of_tensor(part, False) for part in tensor.unbind()]
+    if tensor.is_quantized:
+        return of_tensor(tensor.dequantize(), False)
+    if tensor.layout != torch.strided:
+        sparse = tensor.to_sparse().coalesce()
+        return [of_tensor(sparse.indices(), False), of_tensor(sparse.values(), False)]
+    try:
+        return _digest(tensor.numpy(force=True))
+    except TypeError:  # a type that NumPy lacks, such as bfloat16
+        return _digest(tensor.contiguous().reshape(-1).view(torch.uint8).numpy(force=True))
 
 
-def of_table(table: Any, exact: bool) -> Any:
-    """For pandas and Polars, whose objects keep caches that reading fills."""
-    step = 1 if exact else _step(len(table), _SAMPLED_ROWS)
+def of_table(table: Any) -> Any:
+    """The labels and columns of a pandas or Polars object, without the caches that reading fills."""
     rows = getattr(table, "iloc", table)
     if not hasattr(table, "columns"):
-        labels = table.index[::step].to_numpy() if rows is not table else None
-        return str(table.dtype), len(table), labels, rows[::step].to_numpy()
+        labels = table.index[:].to_numpy() if rows is not table else None
+        return str(table.dtype), len(table), labels, rows[:].to_numpy()
     if rows is table:
-        return table.columns, [of_table(column, exact) for column in table.get_columns()]
-    # A narrow column, such as the labels, is the likeliest to be edited, and is cheap to read.
-    step = 1 if exact else _step(table.size, WHOLE_BYTES // 8)
-    columns = [column.to_numpy() for _, column in rows[::step].items()]
-    return list(table.columns), table.shape, table.index[::step].to_numpy(), columns
+        return table.columns, [of_table(column) for column in table.get_columns()]
+    columns = [column.to_numpy() for _, column in rows[:].items()]
+    return list(table.columns), table.shape, table.index[:].to_numpy(), columns
 
 
-def _is_plain(item: Any) -> bool:
-    if isinstance(item, list | tuple | dict):
-        parts = item.values() if isinstance(item, dict) else item
-        return type(item) in (list, tuple, dict) and all(map(_is_plain, islice(parts, 8)))
-    return type(item) in (str, int, float, bool, bytes, type(None))
+def slots_of(kind: type) -> list[str]:
+    """The names of the attributes that a class keeps outside `__dict__`."""
+    return [
+        name
+        for base in kind.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType) and name[:2] != "__"
+    ]
 
 
-def _sample(items: Collection[Any], most: int) -> list[Any]:
-    if isinstance(items, list | tuple):
-        return list(items[:: _step(len(items), most)])
-    return list(islice(items, most))
+class Records(pickle.Pickler):
+    """A digest of many items. `others` are the objects among them that are still to be read.
 
+    Pickle goes through built-in values and containers in C, and asks `reducer_override` about
+    anything else. Nothing is unpickled, so `int` stands for every constructor.
+    """
 
-def of_items(items: Collection[Any], exact: bool) -> bytes | list[Any]:
-    """Many plain values as bytes, at the speed of C. Anything else as items still to be read."""
-    if not exact and _is_plain(first := next(iter(items))):
-        with suppress(ValueError):
-            most = WHOLE_BYTES // len(marshal.dumps(first, 2)) + 1
-            return marshal.dumps(_sample(items, most), 2)  # version 2 ignores what is shared
-    return list(items) if exact else _sample(items, _SAMPLED_OBJECTS)
+    def __init__(self, items: Collection[Any], is_record: Callable[[type], bool]) -> None:
+        digest = xxhash.xxh3_128()
+        super().__init__(types.SimpleNamespace(write=digest.update), protocol=5)
+        self.others: list[Any] = []
+        self._is_record = is_record
+        self._readers: dict[type, Callable[[Any], Any]] = {}
+        self.dump(items if type(items) in (list, tuple) else list(items))
+        self.clear_memo()
+        self._readers.clear()
+        self.digest = digest.digest()
+
+    def reducer_override(self, item: Any) -> Any:
+        if item is int:
+            return NotImplemented
+        kind = type(item)
+        if kind not in self._readers:
+            self._readers[kind] = self._reader(kind)
+        return int, (), self._readers[kind](item)
+
+    def _reader(self, kind: type) -> Callable[[Any], Any]:
+        if issubclass(kind, PurePath):
+            return str
+        if issubclass(kind, np.number | np.bool_ | np.str_):
+            return lambda value: (kind.__name__, value.item())
+        if kind is np.ndarray:
+            return lambda array: (array.shape, array.dtype.num, of_array(array, False))
+        if not self._is_record(kind):
+            return self.others.append
+        self.others.append(kind)
+        slots = slots_of(kind)
+        return lambda record: (
+            id(kind),
+            getattr(record, "__dict__", None),
+            [getattr(record, name, None) for name in slots] if slots else None,
+            tuple(record) if isinstance(record, tuple) else None,
+        )

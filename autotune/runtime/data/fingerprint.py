@@ -1,9 +1,10 @@
 """A digest of what a dataset holds and of what its code can read, to notice when either changes.
 
-It is steady under whatever reading does not change, and its cost is bounded: of a long list or a
-large array, it reads a sample. An `exact` one reads everything, and is the same in every process.
+It reads every value, and is steady under whatever reading does not change. An `exact` one is also
+the same in every process, and names files of the disk cache, so its bytes are a stored format.
 """
 
+import abc
 import argparse
 import collections
 import enum
@@ -21,17 +22,18 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 import torch
+import xxhash
 
 from autotune import _torch
 from autotune.runtime import source
 from autotune.runtime.data import contents, generators
 from autotune.runtime.snapshot import Snapshot
 
-_MOST_OBJECTS, _MOST_DEPTH = 20_000, 40  # about 30 ms, and far from Python's own limit
+_MOST_DEPTH = 40  # far from Python's own limit
 _SMALL, _MOST_VIEWED, _MOST_VERSIONS = 32, 512, 32  # what `holds` can look at for every batch
 _ATOMS = (
     int,
@@ -57,6 +59,7 @@ _SCRATCH = {
     "monai": {"_do_transform"},
 }
 _ABSENT = object()
+_TOO_DEEP = "objects that are nested too deeply"
 
 
 def _library(kind: Any) -> str:
@@ -72,6 +75,14 @@ def _is_users(item: Any) -> bool:
     if module is None and not file:
         return True
     return name == "__main__" or bool(file and source.is_users(file))
+
+
+def _is_record(kind: type) -> bool:
+    """Is an object of this class nothing but its attributes, and perhaps a tuple?"""
+    return kind is not object and all(
+        base in (object, tuple, Generic, abc.ABC, types.SimpleNamespace) or _is_users(base)
+        for base in kind.__mro__
+    )
 
 
 class _Names:
@@ -124,6 +135,11 @@ class Fingerprint:
     def total(self) -> bytes:
         return hashlib.sha256(repr((self.digest, sorted(self.ambient.items()))).encode()).digest()
 
+    @property
+    def is_complete(self) -> bool:
+        """Was every Python object reached?"""
+        return _TOO_DEEP not in self.opaque
+
     def holds(self) -> bool:
         """In microseconds: has no attribute been set, and no tensor been changed in place?"""
         return self._snapshot.holds() and list(map(_torch.version, self._tensors)) == self._versions
@@ -146,7 +162,7 @@ class Fingerprint:
         return undo
 
     def _digest_of(self, item: Any) -> bytes:
-        self._hash = hashlib.sha256()
+        self._hash: Any = hashlib.sha256() if self._exact else xxhash.xxh3_128()
         self._visit(item, 0)
         return self._hash.digest()
 
@@ -191,13 +207,13 @@ class Fingerprint:
             if self._exact:
                 self.texts.add(text)
         elif isinstance(item, bytes | memoryview):
-            self._hash.update(item if self._exact else item[: contents.WHOLE_BYTES])
+            self._hash.update(item if isinstance(item, bytes) or item.contiguous else bytes(item))
         elif isinstance(item, _ATOMS):
             self._write(item)
         elif id(item) in self._seen:
             self._write(self._seen[id(item)][0] if self._exact else None)
-        elif depth > _MOST_DEPTH or (len(self._seen) > _MOST_OBJECTS and not self._exact):
-            self.opaque.append("objects that are nested too deeply")
+        elif depth > _MOST_DEPTH:
+            self.opaque.append(_TOO_DEEP)
         else:
             self._seen[id(item)] = len(self._seen), item  # kept alive, so that no id is reused
             self._write(type(item).__qualname__)
@@ -261,8 +277,15 @@ class Fingerprint:
         groups = (item.keys(), item.values()) if isinstance(item, dict) else (item,)
         yield len(item)
         for group in groups:
-            found = contents.of_items(group, self._exact) if len(group) > _SMALL else group
-            yield from [found] if isinstance(found, bytes) else found
+            yield from list(group) if self._exact or len(group) <= _SMALL else self._many(group)
+
+    def _many(self, items: Any) -> list[Any]:
+        try:
+            records = contents.Records(items, _is_record)
+        except RecursionError:
+            self.opaque.append(_TOO_DEEP)
+            return []
+        return [records.digest, *records.others]
 
     def _from_library(self, item: Any) -> Any:
         kind = type(item)
@@ -272,7 +295,7 @@ class Fingerprint:
             and hasattr(item, "to_numpy")
             and hasattr(item, "__len__")
         ):
-            return [contents.of_table(item, self._exact)]
+            return [contents.of_table(item)]
         if library == "datasets" and hasattr(item, "cache_files"):
             files = [contents.stamp(file["filename"]) for file in item.cache_files]
             return item._fingerprint, item.format, files
@@ -320,13 +343,7 @@ class Fingerprint:
                 return []
         skipped = _MODULE_BOOKKEEPING if isinstance(item, torch.nn.Module) else set()
         skipped = skipped.union(*(_SCRATCH.get(_library(base), ()) for base in kind.__mro__))
-        slots = [
-            n
-            for base in kind.__mro__
-            for n, v in vars(base).items()
-            if isinstance(v, types.MemberDescriptorType)
-        ]
-        state = {name: getattr(item, name, None) for name in slots if name[:2] != "__"}
+        state = {name: getattr(item, name, None) for name in contents.slots_of(kind)}
         if isinstance(held, dict):
             state |= {name: value for name, value in held.items() if name not in skipped}
             self._view(_Names(held, [*state]) if skipped else held.values(), len(state) + 1)
