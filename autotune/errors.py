@@ -24,6 +24,7 @@ class Cause(str, enum.Enum):
     OTHER = "other"
     BAD_CONFIG = "bad_config"
     STATEFUL_DATASET = "stateful_dataset"
+    RANDOM_DATASET = "random_dataset"
     WRONG_WITH_WORKERS = "wrong_with_workers"
     NEEDS_GRADIENT = "needs_gradient"
     UNPICKLABLE = "unpicklable"

@@ -1,22 +1,30 @@
-"""A cache that fills while the first epoch runs, and checks that it is right to exist."""
+"""A cache of whole samples, which serves a row only once it is shown that reading it would too.
 
-import pickle
+A row is *stored* when it has been read, and *kept* once a digest has shown that the process which
+read it left the dataset as it was. No row is served from the store before the first thousand that
+came round again were read anew and were the same. Those readings are the ones that the loop gets,
+so a dataset that turns out to be random has been read exactly as a DataLoader would have.
+"""
+
+import math
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import default_collate
 
 from autotune.machine import resources
-from autotune.runtime.data import generators, reads, stores
+from autotune.runtime.data import observed, stores, witness
+from autotune.runtime.data.filling import HERE, LOOK, Report, Watched, as_it_is
 from autotune.runtime.data.order import Order
 
-_RECHECKED_ROWS = 2
+_RECHECKED_AT_ONCE = 64
 Move = Callable[[Any], Any]
+Workers = Callable[[Iterable[list[int]], Watched], Iterable[Report]]
 
 
 class Unfit(Exception):
@@ -25,33 +33,6 @@ class Unfit(Exception):
     def __init__(self, problem: str, *read: tuple[int, Any]) -> None:
         super().__init__(problem)
         self.read = read
-
-
-class Encoder:
-    """The collate function of the workers that fill a cache. It reports on their reading too."""
-
-    def __init__(self, encode: Callable[..., Any], init: Callable[[int], None] | None) -> None:
-        self._encode, self._init = encode, init
-
-    def start(self, worker: int) -> None:
-        if self._init:
-            self._init(worker)
-        info: Any = get_worker_info()
-        self._monitor = reads.ReadMonitor(info.dataset)
-
-    def __call__(self, samples: list[Any]) -> tuple[Any, str]:
-        return _encoded(self._encode, samples, self._monitor)
-
-
-def _encoded(encode: Callable[..., Any], samples: Any, seen: reads.ReadMonitor) -> Any:
-    if not isinstance(samples, list):
-        return None, "its `__getitems__` returns whole batches, not a list of samples"
-    if reads.need_gradient(samples[:1]):
-        return None, reads.NEEDS_GRADIENT
-    try:
-        return encode(samples), seen.problem()
-    except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
-        return None, f"its samples cannot be copied ({error})"
 
 
 class Cache:
@@ -65,7 +46,13 @@ class Cache:
     def clear(self, collate: Any, packed: bool = False) -> None:
         rows = self.rows = len(self.dataset)
         self._collate = collate
-        self._filled = np.zeros(rows, bool)
+        self._stored = np.zeros(rows, bool)
+        self._kept = np.zeros(rows, bool)
+        self._stored_count = 0
+        self._read_again = 0
+        self._pending: defaultdict[int, list[int]] = defaultdict(list)  # by the process that read
+        self._files: observed.Stamps = {}
+        self._may_lend = collate is not default_collate
         self._sized = False
         self.borrowed = self.has_just_read = False
         self.miss_share = 1.0  # in the last epoch
@@ -74,102 +61,161 @@ class Cache:
             self.store = stores.Packed(rows, self._collate)
         else:
             self.store = stores.Columns(rows, self._device)
+        self._here = Watched(self.dataset, self.store.encode)
+
+    @property
+    def is_proven(self) -> bool:
+        """May kept rows be served?"""
+        needed = min(witness.READ_AGAIN_FIRST, self._stored_count)
+        return self.borrowed or 0 < needed <= self._read_again
 
     @property
     def complete(self) -> bool:
         if isinstance(self.store, stores.Columns) and not self._sized:
-            self.borrowed = stores.in_tensors(self.dataset) and len(self._filled) > 0
+            self.borrowed = stores.in_tensors(self.dataset) and self.rows > 0
             if self.borrowed:
                 self._allocating(self.store.adopt, *stores.tensors_of(self.dataset))
-                self._filled[:] = self._sized = True
-        return bool(self._filled.all())
+                self._kept[:] = self._sized = True
+        return self.is_proven and bool(self._kept.all())
 
     @property
     def device_bytes(self) -> int:
         return self.store.nbytes if self._device and isinstance(self.store, stores.Columns) else 0
 
     def has(self, order: Tensor) -> bool:
-        return bool(self._filled.all() or self._filled[order.numpy()].all())
+        return self.is_proven and bool(self._kept.all() or self._kept[order.numpy()].all())
 
-    def recheck(self, after_read: Callable[[], None]) -> bool:
-        """Read a few cached rows again, for what no fingerprint shows. Are they the same?"""
-        if len(self._filled) != len(self.dataset):
-            self.clear(self._collate)
-        if self.borrowed or not self._sized:
-            return True
-        full = self._filled.all()
-        known: Any = range(len(self._filled)) if full else np.flatnonzero(self._filled)
-        rows = [int(row) for row in self._picker.choices(known, k=min(_RECHECKED_ROWS, len(known)))]
-        before = generators.global_states()
-        try:
-            same = all(self.store.holds([row], reads.read(self.dataset, [row])) for row in rows)
-        except Exception as error:  # it may need what only a worker sets up
-            raise Unfit(f"reading a row again in this process raised {error!r:.100}") from None
-        after_read()
-        if problem := generators.moved(before):
-            raise Unfit(problem)
-        return same
+    def is_current(self) -> bool:
+        """Are the dataset's length, and every file that was read, as they were?"""
+        return self.rows == len(self.dataset) and observed.are_unchanged(self._files)
 
-    def fill(
-        self,
-        order: Order,
-        workers: Callable[[Iterable[list[int]], Callable[..., Any]], Iterable[Any]] | None,
-    ) -> Iterator[Any]:
-        """Serve an epoch, reading only the missing rows."""
+    def recheck(self) -> bool:
+        """As an epoch starts, read some rows again, for what no digest shows. Was any read?"""
+        if self._pending[HERE]:  # the last epoch was left early
+            self._take([], self._here.__getitems__(LOOK))
+        if self.borrowed or not self.is_proven:
+            return False
+        kept = np.flatnonzero(self._kept)
+        count = math.ceil(witness.READ_AGAIN_SHARE * len(kept))
+        picked = kept[self._picker.sample(range(len(kept)), count)].tolist()
+        for start in range(0, count, _RECHECKED_AT_ONCE):
+            rows = picked[start : start + _RECHECKED_AT_ONCE]
+            try:
+                report = self._here.__getitems__(rows)
+            except Exception as error:  # it may need what only a worker sets up
+                raise Unfit(f"reading a row again in this process raised {error!r:.100}") from None
+            if problem := report.problem or self._difference(rows, report.encoded):
+                raise Unfit(problem)
+        return bool(count)
+
+    def fill(self, order: Order, workers: Workers | None, count: int) -> Iterator[Any]:
+        """Serve an epoch, reading what cannot be served from the store, with `count` workers."""
         asked: deque[list[int]] = deque()
-        served = missed = 0
-        store, waiting = self.store, order.taken
+        served = read = 0
 
         def wanted() -> Iterator[list[int]]:
-            for rows in order:
-                missing = [row for row in dict.fromkeys(self._ints(rows)) if not self._filled[row]]
-                asked.append(missing or ([int(rows[0])] if workers else []))
+            for batch in order:
+                rows = self._ints(batch)
+                asked.append([r for r in rows if not self._kept[r]] if self.is_proven else rows)
                 yield asked[-1]
+            for _ in range(count if workers else 1):  # workers are asked in turn
+                asked.append(LOOK)
+                yield LOOK
 
-        for encoded, problem in (workers or self._read_here)(wanted(), store.encode):
+        if workers:
+            self._may_lend = False  # a worker's batch is a copy in any case
+            self._pending = defaultdict(list, {HERE: self._pending[HERE]})
+            reports = iter(workers(wanted(), Watched(self.dataset, self.store.encode)))
+        else:
+            reports = map(self._here.__getitems__, wanted())
+        for report in reports:
             rows = asked.popleft()
-            if problem and encoded is not None and len(rows) == len(waiting[0]):
-                # Reading these rows again would visit them twice, or skip their random draws.
-                raise Unfit(problem, (len(rows), store.decode(encoded)))
-            if problem:
-                raise Unfit(problem)
-            if rows:
-                self._put(rows, encoded)
-            index = torch.tensor(self._ints(waiting[0]), device="cpu")
-            served, missed = served + len(index), missed + len(rows)
-            (batch,) = store.batches(index, len(index), _as_it_is)
+            if rows is LOOK:
+                self._take([], report)
+                continue
+            batch = self._ints(order.taken[0])
+            item = len(batch), self._batch(batch, rows, report)
+            try:
+                self._check_lending(item[1], report)
+                while asked and asked[0] is LOOK:  # the loop may never ask beyond this batch
+                    asked.popleft()
+                    self._take([], next(reports))
+            except Unfit as problem:
+                raise Unfit(problem.args[0], item) from None
+            served += len(batch)
+            read += len(rows)
             self.has_just_read = bool(rows)
             order.served()
-            yield len(index), batch
-        self.miss_share = missed / max(served, 1)
+            yield item
+        self.miss_share = read / max(served, 1)
 
-    def _read_here(self, wanted: Iterable[list[int]], encode: Any) -> Iterator[Any]:
-        seen, dirty = reads.ReadMonitor(self.dataset), False
-        for rows in wanted:
-            if not rows:
-                yield None, ""
-                continue
-            seen.begin()
-            dirty = True
-            yield _encoded(encode, reads.read(self.dataset, rows), seen)
-        seen.begin()
-        if dirty and (problem := seen.problem(thorough=True)):
+    def _batch(self, batch: list[int], rows: list[int], report: Report) -> Any:
+        """Store the rows that were read for a batch, and make the batch."""
+        try:
+            self._take(rows, report)
+        except Unfit as problem:
+            # Reading these rows again would visit them twice, or skip their random draws.
+            if rows == batch and (report.samples is not None or report.encoded is not None):
+                raise Unfit(problem.args[0], (len(batch), self._as_read(report))) from None
+            if report.encoded is not None:
+                self._put(rows, report.encoded)
+                raise Unfit(problem.args[0], (len(batch), self._from_store(batch))) from None
+            raise
+        return self._as_read(report) if rows == batch else self._from_store(batch)
+
+    def _as_read(self, report: Report) -> Any:
+        is_collated = isinstance(self.store, stores.Columns) and report.encoded is not None
+        if report.samples is None or is_collated:
+            return self.store.decode(report.encoded)
+        return self._collate(report.samples)
+
+    def _from_store(self, rows: list[int]) -> Any:
+        (batch,) = self.store.batches(torch.tensor(rows, device="cpu"), len(rows), as_it_is)
+        return batch
+
+    def _take(self, rows: list[int], report: Report) -> None:
+        if problem := report.problem or self._difference(rows, report.encoded):
             raise Unfit(problem)
+        for path, stamp in report.files.items():
+            self._files.setdefault(path, stamp)
+        if rows:
+            self._put(rows, report.encoded)
+            self._pending[report.process] += rows
+        if report.looked:
+            self._kept[self._pending.pop(report.process, [])] = True
+
+    def _difference(self, rows: list[int], encoded: Any) -> str:
+        """Compare the rows that are stored already with what has just been read."""
+        places = np.flatnonzero(self._stored[rows]).tolist()
+        if not places:
+            return ""
+        if encoded is None:  # rows of unlike shapes, which happen to have been read together
+            return ""
+        self._read_again += len(places)
+        same = self.store.holds([rows[place] for place in places], encoded, places)
+        return "" if same else witness.DIFFERS
+
+    def _check_lending(self, batch: Any, report: Report) -> None:
+        if self._may_lend and report.samples is not None:
+            self._may_lend = False
+            if witness.lends(self.dataset, batch):
+                raise Unfit(witness.LENDS)
 
     def _ints(self, rows: Iterable[Any]) -> list[int]:
         try:
             numbers = [row.__index__() for row in rows]
         except (AttributeError, TypeError):
             numbers = [-1]
-        if not numbers or not 0 <= min(numbers) <= max(numbers) < len(self._filled):
+        if not numbers or not 0 <= min(numbers) <= max(numbers) < self.rows:
             raise Unfit("its sampler yields keys that are not row numbers")
         return numbers
 
     def _put(self, rows: list[int], encoded: Any) -> None:
         if not self._sized and encoded is not None:
-            self._check_room(self.store.size(encoded) / len(rows) * len(self._filled))
+            self._check_room(self.store.size(encoded) / len(rows) * self.rows)
         self._allocating(self.store.put, rows, encoded)
-        self._filled[rows] = self._sized = True
+        self._stored_count += len({row for row in rows if not self._stored[row]})
+        self._stored[rows] = self._sized = True
 
     def _check_room(self, needed: float) -> None:
         on_device = self._device is not None and isinstance(self.store, stores.Columns)
@@ -188,9 +234,5 @@ class Cache:
         if not len(order):
             return iter(())
         if keep:  # only a whole batch shows which field is which
-            return map(move, self.store.batches(order, size, _as_it_is))
+            return map(move, self.store.batches(order, size, as_it_is))
         return self.store.batches(order, size, move)
-
-
-def _as_it_is(value: Any) -> Any:
-    return value

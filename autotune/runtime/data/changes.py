@@ -5,44 +5,30 @@ from typing import Any
 
 from autotune.runtime.data.fingerprint import Fingerprint
 
-_OBJECTS = "objects"
 _MOST_OWN_CHANGES = 4  # a first read may fill in attributes. A dataset that goes on is stateful
 
 
 class Changes:
     def __init__(self) -> None:
         self._state: Fingerprint | None = None
-        self._ignored: set[Any] = set()  # globals that reading changes, such as a counter
         self._undo: list[Callable[[], None]] = []
         self._own_changes = 0
         self._root: Any = None
         self._unread, self._copied = True, False
-        self._differing: set[Any] = set()
+        self.changed = False  # at the last look
 
     def forget(self) -> None:
         self._state = None
 
     def _look(self) -> Fingerprint:
-        return Fingerprint(self._root, with_generators=self._copied, ignored=self._ignored)
+        return Fingerprint(self._root, with_generators=self._copied)
 
     def look(self, root: Any, copied: bool) -> None:
         """`copied` says that workers read, so that only the script moves a generator here."""
         before = self._state if copied == self._copied else None
-        self._root, self._copied, self._differing = root, copied, set()
-        now = self._state = self._look()
-        if before:
-            self._differing = {k for k, v in now.ambient.items() if before.ambient.get(k) != v}
-            if before.digest != now.digest:
-                self._differing.add(_OBJECTS)
-
-    @property
-    def objects_changed(self) -> bool:
-        """At the last look."""
-        return _OBJECTS in self._differing
-
-    @property
-    def changed(self) -> bool:
-        return bool(self._differing - self._ignored)
+        self._root, self._copied = root, copied
+        self._state = self._look()
+        self.changed = before is not None and before.total != self._state.total
 
     def nothing_was_set(self) -> bool:
         return self._state is not None and self._state.holds()
@@ -61,9 +47,7 @@ class Changes:
         if not self._unread and before.holds():
             return
         self._undo += before.opened()
-        after = self._look()
-        self._ignored |= {k for k, v in after.ambient.items() if before.ambient.get(k, v) != v}
-        self._state = self._look() if self._ignored else after
+        self._state = self._look()
         self._own_changes += 1
         self._unread = False
 

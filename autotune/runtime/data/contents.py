@@ -110,13 +110,18 @@ class Records(pickle.Pickler):
     anything else. Nothing is unpickled, so `int` stands for every constructor.
     """
 
-    def __init__(self, items: Collection[Any], is_record: Callable[[type], bool]) -> None:
+    def __init__(
+        self, items: Collection[Any], is_record: Callable[[type], bool], aliases: Any = None
+    ) -> None:
         digest = xxhash.xxh3_128()
         super().__init__(types.SimpleNamespace(write=digest.update), protocol=5)
         self.others: list[Any] = []
         self._is_record = is_record
+        self._aliases = aliases
         self._readers: dict[type, Callable[[Any], Any]] = {}
         self.dump(items if type(items) in (list, tuple) else list(items))
+        if aliases:
+            aliases.show_ids(self.memo.copy())
         self.clear_memo()
         self._readers.clear()
         self.digest = digest.digest()
@@ -124,6 +129,8 @@ class Records(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
         if item is int:
             return NotImplemented
+        if self._aliases:
+            self._aliases.show(item)
         kind = type(item)
         if kind not in self._readers:
             self._readers[kind] = self._reader(kind)

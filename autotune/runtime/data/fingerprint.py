@@ -18,8 +18,8 @@ import socket
 import sys
 import threading
 import types
-from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import PurePath
 from typing import Any, Generic
@@ -31,6 +31,8 @@ import xxhash
 from autotune import _torch
 from autotune.runtime import source
 from autotune.runtime.data import contents, generators
+from autotune.runtime.data.additions import Addition, Namespace
+from autotune.runtime.data.aliases import Aliases
 from autotune.runtime.snapshot import Snapshot
 
 _MOST_DEPTH = 40  # far from Python's own limit
@@ -58,7 +60,6 @@ _SCRATCH = {
     "torch_geometric": {"_data_list"},
     "monai": {"_do_transform"},
 }
-_ABSENT = object()
 _TOO_DEEP = "objects that are nested too deeply"
 
 
@@ -104,18 +105,20 @@ class Fingerprint:
         *,
         with_generators: bool = True,
         exact: bool = False,
-        ignored: Container[Any] = (),
+        with_ambient: bool = True,
+        aliases: Aliases | None = None,
         owner: Any = None,
     ) -> None:
         """Of `owner`, as of a config object, only the attributes that some code names are read."""
         self.generators: list[Any] = []
         self.handles: list[str] = []
+        self.has_maps = False
         self.opaque: list[str] = []  # what an exact digest cannot see into
         self.texts: set[str] = set()  # in an exact one: every string, since any may name a file
         self.libraries: set[str] = set()
         self.ambient: dict[tuple[str, str], bytes] = {}
         self.records = 0  # the length of the longest container of Python objects
-        self._with_generators, self._exact, self._ignored = with_generators, exact, ignored
+        self._with_generators, self._exact, self._aliases = with_generators, exact, aliases
         self._owner, self._seen = owner, dict[int, tuple[int, Any]]()
         self._mentioned: set[str] = set()
         self._by_name: list[tuple[str, Any]] = []
@@ -123,10 +126,11 @@ class Fingerprint:
         self._views: list[Iterable[Any]] = []
         self._viewed = 0
         self._tensors: list[torch.Tensor] = []
-        self._namespaces: list[tuple[Any, dict[Any, Any]]] = []
+        self._namespaces: list[Namespace] = []
         self.digest = self._digest_of(root)
         self._own = Snapshot(list(self._views))
-        self._read_ambient()
+        if with_ambient:
+            self._read_ambient()
         self._seen.clear()
         self._snapshot = Snapshot(self._views)
         self._versions = list(map(_torch.version, self._tensors))
@@ -148,18 +152,25 @@ class Fingerprint:
         """As `holds`, but blind to globals, such as a counter of reads."""
         return not self._own.holds()
 
+    def _additions(self, only_opened: bool) -> list[Addition]:
+        found = [each for namespace in self._namespaces for each in namespace.additions()]
+        return [each for each in found if not only_opened or _is_opened(each.value)]
+
     def opened(self) -> list[Callable[[], None]]:
         """How to take out each handle or generator that has been put into the objects since."""
-        undo: list[Callable[[], None]] = []
-        for holder, saved in self._namespaces:
-            for name, now in (holder if isinstance(holder, dict) else vars(holder)).items():
-                if now is not saved.get(name, _ABSENT) and not isinstance(now, types.ModuleType):
-                    held = Fingerprint(now, ignored=_Everything())
-                    if held.handles or held.generators:
-                        undo.append(
-                            functools.partial(_undo, holder, name, saved.get(name, _ABSENT), now)
-                        )
-        return undo
+        return [addition.take_out for addition in self._additions(only_opened=True)]
+
+    @contextmanager
+    def without_additions(self, only_opened: bool) -> Iterator[list[Addition]]:
+        """Take out for a while what has been put where there was None, or nothing."""
+        additions = [each for each in self._additions(only_opened) if each.filled_a_gap]
+        for addition in additions:
+            addition.take_out()
+        try:
+            yield additions
+        finally:
+            for addition in additions:
+                addition.put_in()
 
     def _digest_of(self, item: Any) -> bytes:
         self._hash: Any = hashlib.sha256() if self._exact else xxhash.xxh3_128()
@@ -183,11 +194,7 @@ class Fingerprint:
                 self.ambient[key] = self._digest_of(item)
 
     def _defer(self, label: str, namespace: Any, names: Iterable[str]) -> None:
-        new = [
-            n
-            for n in sorted(names)
-            if (label, n) not in self.ambient and (label, n) not in self._ignored
-        ]
+        new = [name for name in sorted(names) if (label, name) not in self.ambient]
         self.ambient.update({(label, name): b"" for name in new})
         self._waiting += [((label, name), namespace.get(name)) for name in new]
         if new:
@@ -217,6 +224,8 @@ class Fingerprint:
         else:
             self._seen[id(item)] = len(self._seen), item  # kept alive, so that no id is reused
             self._write(type(item).__qualname__)
+            if self._aliases:
+                self._aliases.show(item)
             for part in self._parts(item):
                 self._visit(part, depth + 1)
             self._write()
@@ -228,6 +237,7 @@ class Fingerprint:
         if isinstance(item, torch.Tensor):
             return self._tensor(item)
         if isinstance(item, np.memmap) and item.filename:
+            self.has_maps = True
             values = None if self._exact or item.mode == "r" else contents.of_array(item, False)
             place = item.offset + item.ctypes.data - np.frombuffer(item._mmap, np.uint8).ctypes.data  # type: ignore[attr-defined]
             if item.mode == "c":
@@ -271,7 +281,7 @@ class Fingerprint:
         if len(item) <= _SMALL and not isinstance(item, tuple | frozenset):
             self._view(item.values() if isinstance(item, dict) else item, len(item) + 1)
             if isinstance(item, dict):
-                self._namespaces.append((item, dict(item)))
+                self._namespaces.append(Namespace(item))
         if isinstance(item, set | frozenset) and self._exact:
             item = sorted(item, key=repr)
         groups = (item.keys(), item.values()) if isinstance(item, dict) else (item,)
@@ -281,7 +291,7 @@ class Fingerprint:
 
     def _many(self, items: Any) -> list[Any]:
         try:
-            records = contents.Records(items, _is_record)
+            records = contents.Records(items, _is_record, self._aliases)
         except RecursionError:
             self.opaque.append(_TOO_DEEP)
             return []
@@ -320,7 +330,7 @@ class Fingerprint:
     def _handle(self, item: Any) -> Any:
         name = f"{type(item).__module__.lstrip('_')}.{type(item).__name__}"
         if isinstance(item, io.IOBase) and (item.closed or not item.readable()):
-            return [name]
+            return [name] if self._exact else [name, _position(item)]
         self.handles.append(name)
         if isinstance(item, io.IOBase) and isinstance(path := getattr(item, "name", None), str):
             return path, contents.stamp(path)
@@ -329,7 +339,7 @@ class Fingerprint:
                 path = item.path()
                 return path, contents.stamp(path), contents.stamp(os.path.join(path, "data.mdb"))
         self.opaque.append(f"an open {name}")
-        return [id(item)]
+        return id(item), _database_state(item)
 
     def _object(self, item: Any) -> Iterable[Any]:
         kind, held = type(item), getattr(item, "__dict__", None)
@@ -347,7 +357,7 @@ class Fingerprint:
         if isinstance(held, dict):
             state |= {name: value for name, value in held.items() if name not in skipped}
             self._view(_Names(held, [*state]) if skipped else held.values(), len(state) + 1)
-            self._namespaces.append((held, dict(held)))
+            self._namespaces.append(Namespace(held))
             self._view(_Kind(item), 1)
         elif not state and not isinstance(item, tuple):
             return kind, self._reduced(item)
@@ -391,10 +401,11 @@ class Fingerprint:
         names = source.names_in(item.__code__)
         self._mentioned |= names.mentioned
         self._defer(item.__module__, item.__globals__, names.globals & item.__globals__.keys())
-        self._namespaces.append((item.__globals__, dict(item.__globals__)))
-        if not self._exact:
-            return id(item.__code__), item.__defaults__
+        self._namespaces.append(Namespace(item.__globals__, names.globals))
         variables = [os.environ[name] for name in sorted(names.mentioned & os.environ.keys())]
+        if not self._exact:
+            self.libraries.update(name.partition(".")[0] for name in names.imports)
+            return id(item.__code__), item.__defaults__, item.__kwdefaults__, variables
         return (
             item.__code__,
             item.__defaults__,
@@ -410,7 +421,7 @@ class Fingerprint:
                 yield self._note_library(_library(base))
                 continue
             members, label = vars(base), f"{base.__module__}.{base.__qualname__}"
-            self._namespaces.append((base, dict(members)))
+            self._namespaces.append(Namespace(base))
             if not any(callable(member) for member in members.values()):
                 self._by_name.append((f".{label}", members))  # a class of settings
                 continue
@@ -449,9 +460,26 @@ class _Length:
         return iter([len(self._sized) % 256])
 
 
-class _Everything:
-    def __contains__(self, _: Any) -> bool:
-        return True
+def _is_opened(value: Any) -> bool:
+    held = Fingerprint(value, with_ambient=False)
+    return bool(held.handles or held.generators or held.has_maps)
+
+
+def _position(stream: io.IOBase) -> int | None:
+    """How much has been written, with what is still in the buffer."""
+    with suppress(OSError, ValueError):
+        if stream.fileno() > 2:  # the loop prints too, and `effects` follows that
+            return stream.tell()
+    return None
+
+
+def _database_state(connection: Any) -> Any:
+    """For SQLite: what this connection has written, and a number that others' writes change."""
+    connection = getattr(connection, "connection", connection)  # a cursor's
+    if _library(type(connection)) == "sqlite3":
+        with suppress(sys.modules["sqlite3"].Error):  # closed, or another thread's
+            return connection.total_changes, *connection.execute("PRAGMA data_version").fetchone()
+    return None
 
 
 def _imported(names: Iterable[str]) -> Iterator[Any]:
@@ -459,13 +487,3 @@ def _imported(names: Iterable[str]) -> Iterator[Any]:
     for name in sorted(names):
         with suppress(ImportError, ValueError):
             yield import_module(name)
-
-
-def _undo(holder: Any, name: Any, old: Any, new: Any) -> None:
-    namespace = holder if isinstance(holder, dict) else vars(holder)
-    if namespace.get(name) is not new:
-        return
-    if isinstance(holder, dict):
-        holder.pop(name) if old is _ABSENT else holder.update({name: old})
-    else:
-        delattr(holder, name) if old is _ABSENT else setattr(holder, name, old)

@@ -11,6 +11,9 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from autotune.errors import Cause, Reason
+
+OWN = Reason("reading it draws random numbers from a generator of its own", Cause.STATEFUL_DATASET)
 KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 GLOBAL = {
     "random": random.random.__self__,  # type: ignore[attr-defined]
@@ -43,7 +46,9 @@ def global_states() -> dict[str, bytes]:
 def moved(before: dict[str, bytes]) -> str:
     """Why the dataset is random, if a global generator has moved since `before`."""
     names = [name for name, now in global_states().items() if now != before[name]]
-    return f"reading it draws random numbers from `{names[0]}`" if names else ""
+    if not names:
+        return ""
+    return Reason(f"reading it draws random numbers from `{names[0]}`", Cause.RANDOM_DATASET)
 
 
 @contextmanager

@@ -31,6 +31,7 @@ class Order:
         self._rest: Tensor | None = None  # the rows, if they were drawn all at once
         self._position = 0
         self._begun = False
+        self._has_run_out = False
 
     def __iter__(self) -> Iterator[Any]:
         """Batches of rows. Call `served` for each one, in turn."""
@@ -43,8 +44,10 @@ class Order:
         if self._rest is None:
             return next(self._batches, _END)
         rows = self._whole_batches()[: self._sampler.batch_size]
-        self._position += len(rows)
-        return rows.tolist() if len(rows) else self.finish()
+        if not len(rows):
+            return self.finish()
+        self.skip(self.batch_size)
+        return rows.tolist()
 
     def served(self) -> None:
         self.taken.popleft()
@@ -69,6 +72,8 @@ class Order:
 
     def skip(self, size: int) -> None:
         self._position += size
+        if self._rest is not None and self._position > len(self._rest):
+            self._run_out()  # a short last batch is made by reading to the sampler's end
 
     @property
     def batch_size(self) -> int:
@@ -96,10 +101,15 @@ class Order:
             torch.tensor(list(sampler), dtype=torch.int64) if kind in _AT_ONCE and numbers else None
         )
 
-    def finish(self) -> Any:
+    def _run_out(self) -> None:
         """RandomSampler draws one more order as it runs out."""
         sampler = self._sampler.sampler
-        if self._rest is not None and type(sampler) is data.RandomSampler and sampler.generator:
+        if not self._has_run_out and type(sampler) is data.RandomSampler and sampler.generator:
             torch.randperm(len(sampler), generator=sampler.generator)
+        self._has_run_out = True
+
+    def finish(self) -> Any:
+        if self._rest is not None:
+            self._run_out()
         self._rest, self._batches = None, iter(())
         return _END

@@ -15,11 +15,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from autotune import _torch
-from autotune.errors import Cause, warn
+from autotune.errors import Cause, Reason, warn
 from autotune.runtime import tree
 from autotune.runtime.data import stores
-from autotune.runtime.data.cache import Cache, Encoder, Unfit
+from autotune.runtime.data.cache import Cache, Unfit
 from autotune.runtime.data.changes import Changes
+from autotune.runtime.data.filling import Watched, as_it_is
 from autotune.runtime.data.order import Order
 from autotune.runtime.data.prefix import homes
 from autotune.runtime.data.prefix.dataset import Prefixed, Unwrapping
@@ -69,6 +70,7 @@ class Reader:
         self.cache: Cache | None = None
         self.prefixed: Prefixed | None = None
         self.cache_problem = ""
+        self._fell_back = False  # from whole samples to remembered calls
         self._changes, self._refills = Changes(), 0
         self._generation = 0  # counts the changes that need a new reader
         self._persistent: DataLoader[Any] | None = None
@@ -83,6 +85,8 @@ class Reader:
             self._persistent = None
             self._generation += 1
         self.settings, source = settings, self.source
+        if self.cache_problem:
+            self._keep_the_programs_workers()
         if settings.cache == "none" or self.cache_problem or (settings.resident and self.cache):
             return
         if (
@@ -97,7 +101,7 @@ class Reader:
             if not homes.AVAILABLE:
                 self._stop_caching("this system cannot lock a file for several processes")
             elif self.prefixed is None or self.prefixed.memo.on_disk != on_disk:
-                self.prefixed = Prefixed(source.dataset, on_disk)
+                self.prefixed = Prefixed(source.dataset, on_disk, collate=source.collate_fn)
             return
         there = self._train and settings.cache == "device" and settings.device != "cpu"
         there = there and not settings.keep_on_host
@@ -115,7 +119,8 @@ class Reader:
 
     @property
     def _active_prefix(self) -> Prefixed | None:
-        return self.prefixed if self.settings.cache in ("prefix", "disk") else None
+        wanted = self.settings.cache in ("prefix", "disk")
+        return self.prefixed if wanted or (self._fell_back and self.settings.resident) else None
 
     @property
     def is_filling(self) -> bool:
@@ -138,15 +143,30 @@ class Reader:
             self.prefixed.restart()
 
     def _stop_caching(self, problem: str) -> None:
+        had_room = isinstance(problem, Reason) and problem.cause is not Cause.NEEDS_GRADIENT
+        self._fell_back = had_room and self.cache is not None and homes.AVAILABLE
         self.cache, self.cache_problem = None, problem
-        if getattr(problem, "cause", None) is Cause.NEEDS_GRADIENT:  # nor would a worker
-            self.settings = self.settings.replace(num_workers=0)
+        self._keep_the_programs_workers()
         self._generation += 1
         self._changes.forget()
+        instead = "Every sample is read anew"
+        if self._fell_back:
+            self.prefixed = Prefixed(self.source.dataset, on_disk=False, keeps_whole=False)
+            instead += ", with only its file readers and fixed transforms remembered"
         warn(
-            f"The cache is off for this dataset: {problem}. Every sample is read anew, "
+            f"The cache is off for this dataset: {problem}. {instead}, "
             "which is slower than tuned. Search again with `cache: none`."
         )
+
+    def _keep_the_programs_workers(self) -> None:
+        """Where reading has effects, they depend on which process reads, and for how long."""
+        source, cause = self.source, getattr(self.cache_problem, "cause", None)
+        if cause is Cause.NEEDS_GRADIENT:  # nor would a worker pass one on
+            self.settings = self.settings.replace(num_workers=0)
+        elif cause is Cause.STATEFUL_DATASET and self.settings.resident:
+            self.settings = self.settings.replace(
+                num_workers=source.num_workers, persistent_workers=source.persistent_workers
+            )
 
     def read_from(self, source: DataLoader[Any]) -> None:
         """A new loader with the same dataset and collate function keeps the cache."""
@@ -172,11 +192,12 @@ class Reader:
     def serve(self, order: Order | None, seeds: torch.Generator) -> Iterator[Any]:
         """The rest of an epoch."""
         restarts, finished, source, changes = 0, False, self.source, self._changes
+        is_starting = True
         while not finished:
-            self._look_for_changes()
+            self._look_for_changes(is_starting)
             if (prefixed := self._active_prefix) is not None and prefixed.check():
                 self._persistent = None
-            generation, finished = self._generation, True
+            generation, finished, is_starting = self._generation, True, False
             # Where the script keeps changing the dataset, only this process sees that in time.
             here = restarts > _MOST_CHANGES and not source.num_workers
             with closing(self._batches(order, seeds, here)) as batches:
@@ -206,7 +227,7 @@ class Reader:
             if self._refills > _MOST_CHANGES:
                 self._stop_caching("it keeps changing, or is random")
 
-    def _look_for_changes(self) -> None:
+    def _look_for_changes(self, is_starting: bool) -> None:
         source, cache = self.source, self._active_cache
         if not (self.cache or self.settings.num_workers or self.prefixed is not None):
             self._collate = source.collate_fn
@@ -218,17 +239,17 @@ class Reader:
         if live and source.collate_fn is self._collate and self._changes.nothing_was_set():
             return  # its tensors are read where they are
         self._changes.look(root, not self.cache and bool(self.settings.num_workers))
-        changed = False
-        if cache and not self._changes.objects_changed:
+        changed = self._changes.changed or (cache is not None and not cache.is_current())
+        if changed or source.collate_fn is not self._collate:
+            self._on_change()
+        elif cache and is_starting:
             try:
-                changed = not cache.recheck(self._changes.after_own_read)
+                if cache.recheck():
+                    self._changes.after_own_read()
             except Unfit as problem:
                 self._stop_caching(problem.args[0])
-                return self._look_for_changes()
-        if changed or self._changes.changed or source.collate_fn is not self._collate:
-            self._on_change()
-            if cache and not self.cache:
-                self._look_for_changes()
+        if cache and not self.cache:
+            self._look_for_changes(is_starting)
 
     def _batches(self, order: Order | None, seeds: torch.Generator, here: bool) -> Batches:
         if order and (cache := self._active_cache):
@@ -289,29 +310,34 @@ class Reader:
                     return
             order.finish()
             return
-        parallel = (
-            self.settings.num_workers and cache.miss_share > _FEW_MISSES and not cache.complete
+        count = self.settings.num_workers if cache.miss_share > _FEW_MISSES else 0
+        if not cache.is_proven:  # the program's workers read copies, and so must we
+            count = self.settings.num_workers or self.source.num_workers
+        workers = (
+            partial(self._fill_with_workers, seeds, count) if count and not cache.complete else None
         )
-        workers = partial(self._fill_with_workers, seeds) if parallel else None
-        for samples, batch in cache.fill(order, workers):
+        for samples, batch in cache.fill(order, workers, count):
             if not workers and cache.has_just_read:
                 self._changes.after_own_read()
             yield samples, self._transfer(batch)
 
-    def _fill_with_workers(self, seeds: torch.Generator, wanted: Any, encode: Any) -> Any:
+    def _fill_with_workers(
+        self, seeds: torch.Generator, count: int, wanted: Any, watched: Watched
+    ) -> Any:
         self._changes.close_what_we_opened()
-        encoder = Encoder(encode, self.source.worker_init_fn)
-        settings = self.settings.replace(persistent_workers=False, pin_memory=False)
-        return _iterate(self._loader(wanted, seeds, settings, encoder))
+        settings = self.settings.replace(
+            num_workers=count, persistent_workers=False, pin_memory=False
+        )
+        return _iterate(self._loader(wanted, seeds, settings, watched))
 
     def _loader(
-        self, rows: Any, seeds: torch.Generator, settings: Settings, encoder: Encoder | None = None
+        self, rows: Any, seeds: torch.Generator, settings: Settings, watched: Watched | None = None
     ) -> DataLoader[Any]:
         source = self.source
         batched = source.batch_sampler is not None
-        dataset, init = source.dataset, encoder.start if encoder else source.worker_init_fn
-        if (prefixed := self._active_prefix) is not None:
-            dataset, init = prefixed, Unwrapping(init)
+        dataset, init = source.dataset, source.worker_init_fn
+        if (stand_in := self._active_prefix if watched is None else watched) is not None:
+            dataset, init = stand_in, Unwrapping(init)
         options = worker_options(settings, init)
         if rows is None:
             options |= {"batch_size": source.batch_size, "drop_last": source.drop_last}
@@ -321,5 +347,5 @@ class Reader:
             options |= {
                 name: getattr(source, name) for name in ("timeout", "multiprocessing_context")
             }
-        collate = encoder or partial(_counted, source.collate_fn, batched)
+        collate = partial(_counted, source.collate_fn, batched) if watched is None else as_it_is
         return _Measured(dataset, collate_fn=collate, generator=seeds, **options)

@@ -113,8 +113,9 @@ class Packed:
         blocks, starts, ends = self._blocks, self._starts, self._ends
         return [(self._forms[row], blocks[row][starts[row] : ends[row]]) for row in rows]
 
-    def holds(self, rows: list[int], samples: list[Any]) -> bool:
-        return pack_each(samples) == self._at(rows)
+    def holds(self, rows: list[int], packed: list[tuple[Form, bytes]], places: list[int]) -> bool:
+        """Are these rows stored as they are at these places of an encoded batch?"""
+        return [packed[place] for place in places] == self._at(rows)
 
     def batches(self, order: Tensor, size: int, move: Callable[[Any], Any]) -> Iterator[Any]:
         for rows in order.split(size):
@@ -191,9 +192,13 @@ class Columns:
             else:
                 column[rows] = np.array(part, object)
 
-    def holds(self, rows: list[int], samples: list[Any]) -> bool:
+    def holds(self, rows: list[int], batch: Any, places: list[int]) -> bool:
         (kept,) = self.batches(torch.tensor(rows), len(rows), lambda part: part.cpu())
-        layout, parts = self._describe(tree.mapped(Tensor.cpu, collate_or_none(samples)))
+        layout, parts = self._describe(batch)
+        parts = [
+            part[places].cpu() if isinstance(part, Tensor) else type(part)(part[n] for n in places)
+            for part in parts
+        ]
         return layout == self._layout and pack(parts) == pack(self._describe(kept)[1])
 
     def batches(self, order: Tensor, size: int, move: Callable[[Any], Any]) -> Iterator[Any]:

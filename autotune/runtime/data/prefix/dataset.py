@@ -1,22 +1,26 @@
 """Stands in for a dataset. It keeps whole samples if they never vary, and else their start."""
 
 import json
+import math
 import os
+import random
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import Dataset, Subset, get_worker_info
+from torch.utils.data import Dataset, Subset, default_collate, get_worker_info
 
 from autotune import _torch
-from autotune.runtime.data import reads
-from autotune.runtime.data.prefix import homes, observed
+from autotune.errors import Cause, Reason
+from autotune.runtime.data import observed, reads, witness
+from autotune.runtime.data.prefix import homes
 from autotune.runtime.data.prefix.memo import MISSING, Memo, Site, key_of, using
 from autotune.runtime.data.prefix.readers import intercepting
 from autotune.runtime.data.prefix.records import NOTE
 from autotune.runtime.data.stores import pack
 
 _NOT_WHOLE = key_of("its samples vary")
-_SEARCHED_READS = 2  # in each process: what they leave open is something that later ones read
+_READ_AGAIN = key_of("rows were read again")
+_COUNTED_ROWS = 25  # so many rows that came out the same share one record
 
 
 def _reads_rows_apart(dataset: Any) -> bool:
@@ -25,8 +29,57 @@ def _reads_rows_apart(dataset: Any) -> bool:
     return not getattr(dataset, "__getitems__", None)
 
 
+class _Proof:
+    """Decides which kept rows one process reads again. Workers share the work, and then end.
+
+    So each leaves records of its count in the run's memory, which the next of its number finds.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._same: int | None = None
+        self._owed = 0.0
+
+    def _key(self, whole: Site, records: int) -> bytes:
+        worker = get_worker_info()
+        return key_of(_READ_AGAIN, whole.digest, worker.id if worker else -1, records)
+
+    def wants(self, memo: Memo, whole: Site, rows: int) -> bool:
+        """Must a batch with this many kept rows be read again?"""
+        if self._same is None:
+            found = 0
+            while memo.memory.records.get(self._key(whole, found + 1)) is not None:
+                found += 1
+            self._same = found * _COUNTED_ROWS
+            # Short epochs owe less than a batch each, and must not all let it go.
+            self._owed = random.SystemRandom().random() * rows
+        worker = get_worker_info()
+        share = min(witness.READ_AGAIN_FIRST, self._rows) // (worker.num_workers if worker else 1)
+        if self._same < max(share, 1):
+            return True
+        self._owed += witness.READ_AGAIN_SHARE * rows
+        if self._owed < rows:
+            return False
+        self._owed -= rows
+        return True
+
+    def count(self, memo: Memo, whole: Site, rows: int) -> None:
+        before = self._same or 0
+        self._same = before + rows
+        for records in range(before // _COUNTED_ROWS, math.ceil(self._same / _COUNTED_ROWS)):
+            memo.memory.records.put(self._key(whole, records + 1), [])
+
+
 class Prefixed(Dataset[Any]):
-    def __init__(self, dataset: Any, on_disk: bool, shared: bool = True) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        on_disk: bool,
+        shared: bool = True,
+        *,
+        collate: Any = default_collate,
+        keeps_whole: bool = True,
+    ) -> None:
         self.dataset, inner = dataset, dataset
         while isinstance(inner, Subset):
             inner = inner.dataset
@@ -34,7 +87,8 @@ class Prefixed(Dataset[Any]):
         self.memo = Memo(name, on_disk, homes.Memory(f"{name}-{len(dataset)}" if shared else ""))
         self.epochs = 0
         self._whole: Site | None = None
-        self._varies = False
+        self._varies = not keeps_whole
+        self._may_lend = collate is not default_collate  # which copies every value
         self.restart()
 
     def __len__(self) -> int:
@@ -44,12 +98,14 @@ class Prefixed(Dataset[Any]):
         whole = self._whole and Site(
             self._whole.label, self._whole.digest, None, self._whole.problem
         )
-        return {**vars(self), "_whole": whole, "_monitor": None, "_noted": set()}
+        return {**vars(self), "_whole": whole, "_witness": None, "_noted": set()}
 
     def restart(self) -> None:
         """After the dataset has changed, no whole sample is what it was."""
         self._whole, self._misses = None, 0
-        self._monitor: reads.ReadMonitor | None = None
+        self._witness: witness.Witness | None = None
+        self._proof = _Proof(len(self.dataset))
+        self._is_unlooked = False  # has this process read since its last digest?
         self._noted: set[str] = set()
         self.memo.forget()
 
@@ -63,6 +119,7 @@ class Prefixed(Dataset[Any]):
         if known is None:
             return False
         records = memo.records(known)
+        self._proof = _Proof(len(self.dataset))  # workers must not inherit this process's count
         self._varies = records.get(key_of(_NOT_WHOLE, known.digest)) is not None
         notes = [json.loads(note or "null") for note in records.notes()]
         if all(
@@ -75,6 +132,7 @@ class Prefixed(Dataset[Any]):
         else:
             homes.path_of(known.label, known.digest).unlink(missing_ok=True)
         self._noted.clear()
+        self._witness = None
         memo.forget()
         return True
 
@@ -92,6 +150,11 @@ class Prefixed(Dataset[Any]):
         if whole is None or self._varies:
             return self._read_beginnings(rows)
         samples = [memo.get(whole, key_of(whole.digest, _plain(row))) for row in rows]
+        kept = [sample is not MISSING for sample in samples]
+        if any(kept) and self._proof.wants(memo, whole, sum(kept)):
+            return self._read_again(whole, rows, samples)
+        if any(kept) and self._is_unlooked and not self._is_steady(whole):
+            return self._read_beginnings(rows)
         missing = [row for row, sample in zip(rows, samples) if sample is MISSING]
         if not missing:
             return samples
@@ -115,31 +178,54 @@ class Prefixed(Dataset[Any]):
                 samples.append(self.dataset[row])
         return samples
 
-    def _read_whole(self, whole: Site, rows: list[Any]) -> Any:
-        memo = self.memo
-        monitor = self._monitor = self._monitor or reads.ReadMonitor(self.dataset)
-        self._misses += 1
-        searched = self._misses <= _SEARCHED_READS
-        before = observed.open_files() if searched else set()
-        held = monitor.fingerprint
-        with intercepting(), observed.observing(held.generators, bool(held.handles)) as seen:
-            samples = reads.read(self.dataset, rows)
-            for path in observed.open_files() - before if searched else ():
-                observed.note(path)
-        monitor.begin()
-        listed = isinstance(samples, list) and len(samples) == len(rows)
-        if seen.drew or not listed or reads.need_gradient(samples) or monitor.problem(searched):
-            self._varies = True
-            memo.records(whole).put(key_of(_NOT_WHOLE, whole.digest), [])
+    def _give_up(self, whole: Site, problem: str) -> None:
+        self._varies = True
+        self.memo.records(whole).put(key_of(_NOT_WHOLE, whole.digest), [])
+        if not isinstance(problem, Reason) or problem.cause is not Cause.RANDOM_DATASET:
+            self.memo.say(f"Whole samples of `{whole.label}` are not kept: {problem}.")
+
+    def _is_steady(self, whole: Site) -> bool:
+        """Has all the reading of this process left the dataset as it was?"""
+        self._is_unlooked = False
+        if self._witness and (problem := self._witness.look()):
+            self._give_up(whole, problem)
+        return not self._varies
+
+    def _read_again(self, whole: Site, rows: list[Any], kept: list[Any]) -> Any:
+        """Read a batch though rows of it are kept, and compare. The loop gets what was read."""
+        missing = {place for place, sample in enumerate(kept) if sample is MISSING}
+        samples = self._read_whole(whole, rows, missing)
+        if self._varies:
             return samples
-        if seen.unknown and not whole.problem:
-            memo.keep_off_disk(whole, seen.unknown)
+        pairs = [pair for place, pair in enumerate(zip(kept, samples)) if place not in missing]
+        if all(pack(old) == pack(new) for old, new in pairs):
+            self._proof.count(self.memo, whole, len(pairs))
+        else:
+            self._give_up(whole, witness.DIFFERS)
+        return samples
+
+    def _read_whole(self, whole: Site, rows: list[Any], places: set[int] | None = None) -> Any:
+        """Read rows, and keep those at `places`, or all."""
+        memo = self.memo
+        is_first = self._witness is None
+        self._witness = self._witness or witness.Witness(self.dataset)
+        self._misses += 1
+        reading = self._witness.read(rows)
+        self._is_unlooked = not reading.looked
+        samples, problem = reading.samples, reading.problem
+        if not isinstance(samples, list) or len(samples) != len(rows):
+            problem = "its `__getitems__` returns whole batches, not a list of samples"
+        elif not problem and is_first and self._may_lend and witness.lends(self.dataset, samples):
+            problem = witness.LENDS
+        if problem:
+            self._give_up(whole, problem)
+            return samples
         # A sample may depend on a file that an earlier one opened, so any change voids them all.
-        new = {path: stamp for path, stamp in seen.files.items() if path not in self._noted}
+        new = {path: stamp for path, stamp in reading.files.items() if path not in self._noted}
         if not new or memo.write(whole, NOTE, [json.dumps([whole.digest.hex(), new]).encode()]):
             self._noted.update(new)
-            for row, sample in zip(rows, samples):
-                memo.put(whole, key_of(whole.digest, _plain(row)), sample, {})
+            for place in range(len(rows)) if places is None else sorted(places):
+                memo.put(whole, key_of(whole.digest, _plain(rows[place])), samples[place], {})
         return samples
 
 

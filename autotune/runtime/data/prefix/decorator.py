@@ -23,7 +23,8 @@ def cached(function: F) -> F:
         memo = _MEMO in sys.modules and sys.modules[_MEMO].current()
         if not memo:
             return function(*arguments, **named)
-        from autotune.runtime.data.prefix import inputs, observed
+        from autotune.runtime.data import observed
+        from autotune.runtime.data.prefix import inputs
         from autotune.runtime.data.prefix.memo import Site
 
         owner, given = (arguments[0], arguments[1:]) if is_method else (None, arguments)

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.errors import warn
+from autotune.runtime.data import effects, observed
 from autotune.runtime.data.fingerprint import Fingerprint
-from autotune.runtime.data.prefix import homes, observed, values
+from autotune.runtime.data.prefix import homes, values
 from autotune.runtime.data.prefix.records import KEY_BYTES, Records
 
 MISSING: Any = object()
@@ -141,10 +142,16 @@ class Memo:
             return value
         code = site.code
         own, has_handles = (code.generators, bool(code.handles)) if code else ((), True)
-        with using(None), observed.observing(own, has_handles) as seen:
+        with (
+            using(None),
+            observed.observing(own, has_handles) as seen,
+            effects.watching() as writes,
+        ):
             value = compute()
         if seen.drew or (code and code.changed_its_objects()):
             self.say(f"`{site.label}` is not cached, since it is random or keeps a state.")
+        elif writes.target:
+            self.say(f"`{site.label}` is not cached, since it writes to {writes.target}.")
         elif not may_vary or self._is_first(site):
             if seen.unknown and not site.problem:
                 self.keep_off_disk(site, seen.unknown)

@@ -9,7 +9,8 @@ import torch
 
 from autotune.runtime import process
 from autotune.runtime.data.fingerprint import Fingerprint
-from autotune.runtime.data.prefix import inputs, observed
+from autotune.runtime.data import observed
+from autotune.runtime.data.prefix import inputs
 from autotune.runtime.data.prefix.memo import Memo, Site, current, using
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from autotune.runtime.data.prefix import inputs, observed, pipelines
+from autotune.runtime.data import observed
+from autotune.runtime.data.prefix import inputs, pipelines
 from autotune.runtime.data.prefix.memo import Memo, Site, current, key_of
 
 _MAPS = ("mmap_mode", "mmap", "chunksize", "iterator")  # with which a reader reads nothing yet
@@ -62,6 +63,12 @@ def _opens(plain: Any, handle: Any, *arguments: Any, **named: Any) -> Any:
     return plain(handle, *arguments, **named)
 
 
+def _named(plain: Any, *arguments: Any, **named: Any) -> Any:
+    """A reader whose result is not kept, and whose file we would not learn of otherwise."""
+    observed.note(next(iter((*arguments, *named.values())), None))
+    return plain(*arguments, **named)
+
+
 def _from_handle(plain: Any, handle: Any, *arguments: Any, **named: Any) -> Any:
     memo, compute = current(), functools.partial(plain, handle, *arguments, **named)
     found = vars(handle).get(_PATH)
@@ -89,6 +96,10 @@ _INTERCEPTED: dict[str, dict[str, Any]] = {
         "ParquetFile.read": _from_handle,
     },
     "h5py": {"File.__init__": _opens},
+    "safetensors": {"safe_open": _named},
+    "safetensors.numpy": {"safe_open": _named},
+    "safetensors.torch": {"safe_open": _named},
+    "polars": dict.fromkeys(("read_csv", "read_parquet", "read_ipc"), _named),
     "soundfile": {"read": _file},
     "PIL.Image": {"Image.convert": _picture("convert")},
     "PIL.ImageFile": {"ImageFile.load": _picture("load")},

@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 from autotune.runtime import source
-from autotune.runtime.data import contents, generators
+from autotune.runtime.data import contents, effects, generators
 
 Stamps = dict[str, tuple[int, ...]]
 _NO_DATA = ("/proc/", "/sys/", "/dev/null", source.PACKAGE, source.TORCH)
@@ -19,7 +19,17 @@ _CODE = (".py", ".pyc", ".so", "__pycache__")
 _READS = {"open", "os.listdir", "os.scandir", "sqlite3.connect"}
 _OUTSIDE = {"socket.connect", "socket.sendto", "subprocess.Popen", "os.system"}
 _UNEXPLAINED_BYTES = 512  # asking how much was read reads about a hundred
+_PASSES = 8
+# These map a file, or read it on threads of their own, so that no count of bytes shows it.
+QUIET_READERS = {"safetensors", "polars", "pyarrow", "duckdb", "lance", "tiledb", "tensorstore"}
 _active: dict[int, list["Observed"]] = {}
+
+
+class _Noting(threading.local):
+    busy = False
+
+
+_noting = _Noting()
 
 
 class Observed:
@@ -27,38 +37,36 @@ class Observed:
         self.files: Stamps = {}  # as they were before they were read
         self.drew = False
         self.unknown = ""  # what else it depends on, if we cannot follow that
+        self.named_bytes = 0  # the most that reading those files can have taken
 
 
 def note(path: Any) -> None:
-    watching = _active.get(threading.get_ident())
-    if watching and isinstance(path, str | bytes | os.PathLike):
-        _active.pop(threading.get_ident())
-        try:
-            name = os.fsdecode(path)  # a relative one is checked from wherever it is used next
-            if not (name.startswith(_NO_DATA) or name.endswith(_CODE) or name in sys.path):
-                for each in watching:
-                    each.files.setdefault(name, contents.stamp(name))
-        finally:
-            _active[threading.get_ident()] = watching
+    """Stamp a file that is about to be read. A thread that nothing observes may be a helper."""
+    if not _active or not isinstance(path, str | bytes | os.PathLike) or _noting.busy:
+        return
+    name = os.fsdecode(path)  # a relative one is checked from wherever it is used next
+    if name.startswith(_NO_DATA) or name.endswith(_CODE) or name in sys.path:
+        return
+    _noting.busy = True
+    try:
+        stamp = contents.stamp(name)
+    finally:
+        _noting.busy = False
+    everyone = [each for watching in list(_active.values()) for each in watching]
+    for each in _active.get(threading.get_ident(), everyone):
+        each.files.setdefault(name, stamp)
+        each.named_bytes += stamp[0] if stamp else 0
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if not _active:
         return
-    if event in _READS and not _is_importing():
-        note(arguments[0])
-    elif event in _OUTSIDE or (event == "open" and arguments[0] == "/dev/urandom"):
+    if event in _OUTSIDE or (event == "open" and arguments[0] == "/dev/urandom"):
         for each in _active.get(threading.get_ident(), ()):
             each.unknown = "it asks another program or machine"
-
-
-def _is_importing() -> bool:
-    frame: Any = sys._getframe()
-    while frame and frame.f_code.co_filename != "<frozen importlib._bootstrap>":
-        if source.is_users(frame.f_code.co_filename):
-            return False
-        frame = frame.f_back
-    return frame is not None
+    elif event in _READS and not effects.is_importing():
+        if not (event == "open" and arguments[2] & os.O_WRONLY):
+            note(arguments[0])
 
 
 _listen = functools.cache(lambda: sys.addaudithook(_audit))
@@ -67,15 +75,9 @@ _stat = os.stat
 
 def _noting_stat(path: Any, *arguments: Any, **named: Any) -> os.stat_result:
     """Whether a label's file exists is an input too."""
-    if not _is_importing():
+    if not effects.is_importing():
         note(path)
     return _stat(path, *arguments, **named)
-
-
-def _bytes_read() -> int:
-    with suppress(OSError), open("/proc/thread-self/io", "rb", buffering=0) as file:
-        return int(file.read(200).split()[1])
-    return 0
 
 
 def open_files() -> set[str]:
@@ -98,7 +100,10 @@ def are_unchanged(files: Stamps) -> bool:
 def observing(own_generators: Iterable[Any] = (), has_handles: bool = False) -> Iterator[Observed]:
     _listen()
     seen, thread, own = Observed(), threading.get_ident(), list(own_generators)
-    states, read = (generators.global_states(), list(map(generators.state, own))), _bytes_read()
+    states, read = (
+        (generators.global_states(), list(map(generators.state, own))),
+        effects.transferred()[0],
+    )
     modules = len(sys.modules)
     _active.setdefault(thread, []).append(seen)
     try:
@@ -110,6 +115,8 @@ def observing(own_generators: Iterable[Any] = (), has_handles: bool = False) -> 
             del _active[thread]
     now = generators.global_states(), list(map(generators.state, own))
     seen.drew = bool(fresh) or now != states
-    explained = seen.files or has_handles or len(sys.modules) != modules
-    if not explained and _bytes_read() - read > _UNEXPLAINED_BYTES:
+    # A reader may go over a file more than once, and a buffer is filled whole.
+    explained = _PASSES * seen.named_bytes + _UNEXPLAINED_BYTES
+    is_exempt = has_handles or len(sys.modules) != modules
+    if not is_exempt and effects.transferred()[0] - read > explained:
         seen.unknown = "it reads a file that we cannot name"

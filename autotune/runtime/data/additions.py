@@ -1,0 +1,65 @@
+"""What has been put into a dict, an object or a class since it was noted, such as an open file."""
+
+import types
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+_ABSENT = object()
+
+
+def _members(holder: Any) -> Any:
+    return holder if isinstance(holder, dict) else vars(holder)
+
+
+@dataclass
+class Addition:
+    holder: Any
+    name: Any
+    before: Any
+    value: Any
+
+    @property
+    def filled_a_gap(self) -> bool:
+        return self.before is None or self.before is _ABSENT
+
+    def take_out(self) -> None:
+        self._replace(self.value, self.before)
+
+    def put_in(self) -> None:
+        self._replace(self.before, self.value)
+
+    def _replace(self, old: Any, new: Any) -> None:
+        if _members(self.holder).get(self.name, _ABSENT) is not old:
+            return
+        if isinstance(self.holder, dict) and new is _ABSENT:
+            del self.holder[self.name]
+        elif isinstance(self.holder, dict):
+            self.holder[self.name] = new
+        elif new is _ABSENT:
+            delattr(self.holder, self.name)
+        else:
+            setattr(self.holder, self.name, new)
+
+
+class Namespace:
+    """Of a module's globals, only `names` are followed: the others are the loop's."""
+
+    def __init__(self, holder: Any, names: Collection[str] | None = None) -> None:
+        self._holder = holder
+        self._names = names
+        self._saved = self._now()
+
+    def _now(self) -> dict[Any, Any]:
+        members = _members(self._holder)
+        if self._names is None:
+            return dict(members)
+        return {name: members[name] for name in self._names if name in members}
+
+    def additions(self) -> list[Addition]:
+        return [
+            Addition(self._holder, name, self._saved.get(name, _ABSENT), value)
+            for name, value in self._now().items()
+            if value is not self._saved.get(name, _ABSENT)
+            and not isinstance(value, types.ModuleType)
+        ]

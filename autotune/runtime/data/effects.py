@@ -1,0 +1,123 @@
+"""Tells whether some code wrote to a file or a stream, which a cache would stop it from doing."""
+
+import functools
+import logging
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from autotune.runtime import source
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.link", "os.symlink", "os.utime"}
+_active: dict[int, "Writes"] = {}
+
+
+class Writes:
+    """`target` says in words what was written to, and is empty if nothing was."""
+
+    def __init__(self) -> None:
+        self.target = ""
+        self.is_warning = False  # Python shows a warning once, so no cache would lose one
+        self.has_warned = False
+
+
+def transferred() -> tuple[int, int]:
+    """The bytes that this thread has read and written. Only Linux counts them."""
+    with suppress(OSError), open("/proc/thread-self/io", "rb", buffering=0) as file:
+        words = file.read(200).split()
+        return int(words[1]), int(words[3])
+    return 0, 0
+
+
+def is_importing() -> bool:
+    """Is the caller part of an import, with none of the user's code in between?"""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_filename != "<frozen importlib._bootstrap>":
+        if source.is_users(frame.f_code.co_filename):
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+def _note(target: str) -> None:
+    writes = _active.get(threading.get_ident())
+    if writes and not writes.target and not writes.is_warning and not is_importing():
+        writes.target = target
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _active:
+        return
+    # NumPy opens a memory map for writing unless told otherwise. The digest follows its values.
+    opens = event == "open" and arguments[2] & _WRITING and arguments[1] != "r+"
+    if (opens or event in _CHANGES) and arguments[0] != os.devnull:
+        _note("a file")
+
+
+_listen = functools.cache(lambda: sys.addaudithook(_audit))
+
+
+class _Tapped:
+    """Stands in for standard output, whose buffer may reach the system much later."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> Any:
+        _note("the terminal")
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
+    """Set an attribute for a while. If other code sets it meanwhile, that value stays."""
+    plain = getattr(owner, name)
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is stand_in:
+            setattr(owner, name, plain)
+
+
+@contextmanager
+def watching() -> Iterator[Writes]:
+    """Follow what this thread writes."""
+    _listen()
+    writes = Writes()
+    show = warnings.showwarning
+    log = logging.Logger.callHandlers
+
+    def show_warning(*arguments: Any, **named: Any) -> None:
+        writes.is_warning = writes.has_warned = True
+        try:
+            show(*arguments, **named)
+        finally:
+            writes.is_warning = False
+
+    def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+        _note("a log")
+        log(logger, record)
+
+    modules = len(sys.modules)
+    written = transferred()[1]
+    with ExitStack() as stack:
+        stack.enter_context(replaced(warnings, "showwarning", show_warning))
+        stack.enter_context(replaced(logging.Logger, "callHandlers", call_handlers))
+        for name in ("stdout", "stderr"):
+            if (stream := getattr(sys, name)) is not None:
+                stack.enter_context(replaced(sys, name, _Tapped(stream)))
+        _active[threading.get_ident()] = writes
+        stack.callback(_active.pop, threading.get_ident(), None)
+        yield writes
+    explained = writes.target or writes.has_warned or len(sys.modules) != modules
+    if not explained and transferred()[1] != written:
+        writes.target = "a file or a stream"

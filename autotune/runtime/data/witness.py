@@ -1,0 +1,105 @@
+"""Follows one process as it reads a dataset, to show that the reading can be left out."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from autotune.errors import Cause, Reason
+from autotune.runtime.data import effects, generators, observed, reads
+from autotune.runtime.data.aliases import Aliases
+from autotune.runtime.data.fingerprint import Fingerprint
+from autotune.runtime.data.prefix.memo import using
+from autotune.runtime.data.prefix.readers import intercepting
+
+READ_AGAIN_FIRST = 1000  # rows that must come out the same before any is served from a cache
+READ_AGAIN_SHARE = 0.01  # of each later epoch
+STATEFUL = Reason("it changes its own state while it is read", Cause.STATEFUL_DATASET)
+DIFFERS = Reason("a row that was read again came out differently", Cause.STATEFUL_DATASET)
+LENDS = Reason(
+    "its batches hold its own objects, so that the loop can change it through them",
+    Cause.STATEFUL_DATASET,
+)
+_READING_PER_LOOK = 20  # so that digests take a twentieth of the time
+_SEARCHED_READS = 2  # what these leave open is something that later ones read
+
+
+@dataclass
+class Reading:
+    """`problem` says why the samples must not be kept."""
+
+    samples: Any
+    problem: str = ""
+    files: observed.Stamps = field(default_factory=dict)
+    looked: bool = False  # a digest now shows that no reading so far has changed the dataset
+
+
+def lends(dataset: Any, batch: Any) -> bool:
+    """Would a change to some part of the batch be a change to the dataset?"""
+    aliases = Aliases(batch)
+    Fingerprint(dataset, aliases=aliases)
+    return aliases.found
+
+
+class Witness:
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.state = self._digest()
+        self._reads = 0
+        self._due = 0.0
+
+    def _digest(self) -> Fingerprint:
+        return Fingerprint(self.dataset, with_generators=False)
+
+    def read(self, rows: Iterable[Any]) -> Reading:
+        """Read as a DataLoader does. The dataset's own errors are raised."""
+        self._reads += 1
+        searched = self._reads <= _SEARCHED_READS
+        was_open = observed.open_files() if searched else set()
+        global_states = generators.global_states()
+        with (
+            intercepting(),
+            using(None),
+            observed.observing(self.state.generators, bool(self.state.handles)) as seen,
+            effects.watching() as writes,
+        ):
+            samples = reads.read(self.dataset, rows)
+            for path in observed.open_files() - was_open if searched else ():
+                observed.note(path)
+        reading = Reading(samples, files=seen.files)
+        if writes.target:
+            problem = f"reading it writes to {writes.target}"
+            reading.problem = Reason(problem, Cause.STATEFUL_DATASET)
+        elif seen.drew:
+            reading.problem = generators.moved(global_states) or generators.OWN
+        elif reads.need_gradient(samples[:1] if isinstance(samples, list) else samples):
+            reading.problem = reads.NEEDS_GRADIENT
+        else:
+            reading.problem = seen.unknown or self._hidden_reader(seen)
+        if not reading.problem and (not self.state.holds() or time.monotonic() >= self._due):
+            reading.problem = self.look()
+            reading.looked = True
+        return reading
+
+    def _hidden_reader(self, seen: observed.Observed) -> str:
+        libraries = sorted(self.state.libraries & observed.QUIET_READERS)
+        if libraries and not seen.files and not self.state.handles:
+            return f"it may read a file that we cannot name, with {libraries[0]}"
+        return ""
+
+    def look(self) -> str:
+        """Digest the dataset, and say what is wrong if it is no longer what it was.
+
+        Any read may open a file and keep it. The first may also fill in what was None or absent.
+        """
+        began = time.monotonic()
+        before = self.state
+        self.state = self._digest()
+        self._due = began + _READING_PER_LOOK * (time.monotonic() - began)
+        if not self.state.is_complete:
+            return "its objects are nested too deeply to follow"
+        if self.state.total == before.total:
+            return ""
+        with before.without_additions(only_opened=self._reads > 1) as additions:
+            is_same = additions and self._digest().total == before.total
+        return "" if is_same else STATEFUL
