@@ -130,6 +130,7 @@ class DataFacts:
     collate_s: float = 0.0
     worker_growth_bytes: int = 0  # that a forked worker copies, for each sample that it reads
     wrong_with_workers: bool = False  # `no_workers` is certain, and holds for the user's own too
+    keeps_workers: str = ""  # why workers must not be taken away, or live longer or shorter
 
     @property
     def has_prefix(self) -> bool:
@@ -148,6 +149,7 @@ class WorkerFacts:
     most: int = 0
     cores: int | None = None
     wrong: bool = False  # the problem is what they read, and not that they fail
+    keeps_workers: str = ""
 
 
 @dataclass(frozen=True)

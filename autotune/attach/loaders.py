@@ -14,13 +14,16 @@ from autotune import _torch
 from autotune.attach.clock import Clock
 from autotune.attach.patches import Patches
 from autotune.records import DataFacts
-from autotune.runtime import source, tree
+from autotune.runtime import guest, source, tree
 from autotune.runtime.data import stores
+from autotune.runtime.data.fingerprint import Fingerprint
 from autotune.runtime.data.reader import Reader
 from autotune.runtime.data.transfer import Stay
 from autotune.settings import LOADING, WORKERS, Settings
 
-_MOST_VETTED = 8  # datasets of one class at one line, as when a loop makes one for each round
+# A loop may make or change a dataset for every round. Checks of those may take this long in all.
+_CHECKING_S, _CHECKING_SHARE = 5.0, 0.1
+_TOO_MANY = "the script makes new datasets faster than they can be checked"
 Vet = Callable[[Any, bool], DataFacts]  # given a loader, and whether to try workers on it
 
 
@@ -38,6 +41,7 @@ class Watched:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset, self.collate_fn = loader.dataset, loader.collate_fn
         self.facts: dict[bool, DataFacts] = {}
+        self.vetted_as: Fingerprint | None = None  # the facts hold for this state alone
         self.reader: Reader | None = None
         self.batches = self.epochs = 0
         self.start_s = 0.0  # of the latest epoch, to its first batch
@@ -124,7 +128,7 @@ class _Batches:
             return False
         order = self._epoch[0]
         assert order
-        failed = isinstance(error, Exception)
+        failed = isinstance(error, Exception) and not guest.signalled(error)
         again = failed and self._seam.drop_changes(self._watched, error)
         if failed and not again and order.taken:
             order.served()
@@ -139,7 +143,7 @@ class Loaders:
     ) -> None:
         self.clock, self._drop, self._vet = clock, drop, vet
         self.starts_s = 0.0  # of all epochs
-        self._vetted: dict[tuple[str, str, bool], list[DataFacts]] = {}
+        self._began, self._vetting_s = perf_counter(), 0.0
         self.watched: list[Watched] = []
         self._changes: dict[str, Any] = {}
         self.may_change = True  # then every epoch has a reader, which can hand it over
@@ -181,13 +185,23 @@ class Loaders:
         return found
 
     def facts(self, watched: Watched, workers: bool = False) -> DataFacts:
+        """What was found of this dataset, as it is now."""
+        began, loader = perf_counter(), watched.loader()
+        assert loader is not None
         workers = workers or True in watched.facts
+
+        def digest() -> Fingerprint:
+            roots = loader.dataset, loader.collate_fn, loader.worker_init_fn
+            return Fingerprint(roots, with_generators=False)
+
+        before, watched.vetted_as = watched.vetted_as, digest()
+        if before is None or not before.matches(watched.vetted_as, digest, only_opened=True):
+            watched.facts.clear()
         if workers not in watched.facts:
-            began = perf_counter()
-            alike = self._vetted.setdefault((watched.signature, watched.line, workers), [])
-            if len(alike) < _MOST_VETTED:
-                alike.append(self._vet(watched.loader(), workers))
-            watched.facts[workers] = alike[-1]
+            if self._vetting_s > _CHECKING_S + _CHECKING_SHARE * (began - self._began):
+                return DataFacts(no_workers=_TOO_MANY, keeps_workers=_TOO_MANY)
+            watched.facts[workers] = self._vet(loader, workers)
+            self._vetting_s += perf_counter() - began
             self.clock.own_s += 0 if self.clock.in_tick else perf_counter() - began
         return watched.facts[workers]
 
@@ -211,12 +225,26 @@ class Loaders:
             settings = settings.replace(device="cuda")
         if settings.cache != "none" and stores.in_tensors(watched.dataset):
             settings = settings.replace(cache="memory")  # which copies nothing
-        more = settings.num_workers not in (0, watched.own.num_workers)
-        if more and (problem := self.facts(watched, True).no_workers):
-            settings, self.problems["num_workers"] = settings.taking(watched.own, WORKERS), problem
+        settings = self._with_safe_workers(watched, settings)
         if watched.reader is None:
             watched.reader = Reader(weakref.proxy(loader), settings, Stay(), False)
         watched.reader.configure(settings)
+
+    def _with_safe_workers(self, watched: Watched, settings: Settings) -> Settings:
+        own = watched.own
+        more = settings.num_workers not in (0, own.num_workers)
+        none = own.num_workers > 0 and not settings.num_workers
+        lasting = settings.num_workers > 0 and settings.persistent_workers != own.persistent_workers
+        if not (more or none or lasting) or (none and stores.in_tensors(watched.dataset)):
+            return settings
+        facts = self.facts(watched, True)
+        if problem := facts.no_workers if more else none and facts.keeps_workers:
+            self.problems["num_workers"] = problem
+            return settings.taking(own, WORKERS)
+        if lasting and facts.keeps_workers:
+            self.problems["persistent_workers"] = facts.keeps_workers
+            return settings.replace(persistent_workers=own.persistent_workers)
+        return settings
 
     def drop_changes(self, watched: Watched, error: BaseException) -> bool:
         """After an error in reading. False if the loader was already as the script wrote it."""

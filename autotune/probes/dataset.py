@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import random
 import stat
 import statistics
 import time
@@ -10,19 +11,33 @@ from contextlib import suppress
 from itertools import chain, cycle, islice
 from typing import Any, Protocol
 
+import numpy as np
 import psutil
+import torch
+from torch.utils.data import default_collate
 
 from autotune.errors import Cause, Reason
 from autotune.probes import lines, loading_costs
 from autotune.probes.questions import InspectData
 from autotune.records import DataFacts
 from autotune.runtime import tree
-from autotune.runtime.data import generators, reads, stores
+from autotune.runtime.data import generators, reads, stores, witness
 from autotune.runtime.data.fingerprint import Fingerprint
+from autotune.runtime.draws import kept_generators
 from autotune.settings import Settings
 
 _MOST_ROWS = 2048
 _READ_TWICE = 32
+_STATEFUL = (
+    "reading changes state that the dataset or the collate function keeps, and each worker "
+    "would change only its own copy. Keep that state outside, or compute it from the index"
+)
+_RESEEDS = "reading it seeds a global generator, which acts on whichever process reads"
+_HIDDEN_DRAWS = (
+    "it gives two values for one row from no generator that we can see, such as OpenCV's, "
+    "and every worker might repeat its draws"
+)
+_USES_WORKERS_SEED = "it reads its worker's seed, which is new only when the worker is"
 
 
 class Data(Protocol):
@@ -73,6 +88,23 @@ def _packed(sample: Any) -> bytes | None:
     return None
 
 
+def _randomness(dataset: Any, rows: list[Any]) -> tuple[bool, bool]:
+    """Does reading seed a global generator? Does it vary though they all start from one state?"""
+
+    def read_from(seed: int) -> tuple[list[bytes | None], dict[str, bytes]]:
+        with kept_generators():
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            samples = [_packed(reads.read(dataset, [row])[0]) for row in rows]
+            return samples, generators.global_states()
+
+    samples, states = read_from(1)
+    other_states = read_from(2)[1]
+    reseeds = any(states[name] == other_states[name] for name in states)
+    return reseeds, read_from(1)[0] != samples
+
+
 def inspect(workload: Data, probe: InspectData) -> DataFacts:
     dataset, loader = workload.dataset, workload.plain_loader(probe.settings)
     keys = [] if workload.stream else first_keys(loader, _MOST_ROWS)
@@ -80,13 +112,16 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
     def samples(rows: Any) -> Iterator[Any]:
         return iter(dataset) if workload.stream else (reads.read(dataset, [k])[0] for k in rows)
 
-    def collate(some: list[Any]) -> None:
+    def collate(some: list[Any]) -> Any:
         with suppress(Exception):  # it may insist on a whole batch
-            loader.collate_fn(some if loader.batch_sampler else some[0])
+            return loader.collate_fn(some if loader.batch_sampler else some[0])
+        return None
 
     # The first read may open files or fill in attributes.
     open_before = file_positions().keys()
-    first = next(samples(keys))
+    watcher = witness.Witness(dataset)
+    with watcher.watching() as opening:
+        first = opening.samples = next(samples(keys))
     on_device = any(not tensor.is_cpu for tensor in tree.tensors(first))
     collate([first])
     roots = dataset, loader.collate_fn
@@ -103,8 +138,8 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
     early: list[bytes | None] = []
     kept: list[Any] = []
     read_s, read_before = 0.0, _bytes_read()
-    began = started = time.perf_counter()
-    with generators.counting_fresh() as fresh:
+    with watcher.watching() as reading, generators.counting_fresh() as fresh:
+        began = started = time.perf_counter()
         for sample in islice(samples(keys), _MOST_ROWS):
             read_s += time.perf_counter() - started
             packed = _packed(sample)
@@ -121,22 +156,44 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
     drawn = generators.moved(before)
     if fresh and not drawn:
         drawn = "reading it draws random numbers from an unseeded generator"
+    unproven = opening.problem or reading.problem or watcher.look()
+    is_explained = bool(fresh) or workload.stream
+    varies = bool(keys) and (differs or bool(drawn))
+    reseeds, is_hidden = _randomness(dataset, keys[: len(twice)]) if varies else (False, False)
     after = Fingerprint(dataset)
     changed, many = after.digest != own, after.records > loading_costs.MANY_RECORDS
     began = time.perf_counter()
-    collate(kept)
+    batch = collate(kept)
     collate_s = (time.perf_counter() - began) / max(len(kept), 1)
     draws = generator_states(*roots) != states
-    stateful = Fingerprint(roots, with_generators=False).total != held
+    reached = Fingerprint(roots, with_generators=False)
+    stateful = reached.total != held
+    lends = (
+        not loader.num_workers
+        and loader.collate_fn is not default_collate
+        and witness.lends(dataset, batch)
+    )
+    writing = opening if opening.writes else reading
+    effects = {
+        _STATEFUL: stateful,
+        writing.problem: writing.writes,
+        _RESEEDS: reseeds,
+        _HIDDEN_DRAWS: is_hidden and not (is_explained or draws),
+        witness.LENDS: lends,
+    }
+    effect = next((problem for problem, found in effects.items() if found), "")
+    names = reached.mentioned
+    uses_seed = draws or "initial_seed" in names or {"get_worker_info", "seed"} <= names
 
     causes = {
         "it is a stream": workload.stream,
         reads.NEEDS_GRADIENT: reads.need_gradient(first),
         drawn: bool(drawn),
         "reading it draws from a generator of its own": draws and (changed or differs),
-        reads.STATEFUL: changed,
+        witness.STATEFUL: changed,
         "it gives two values for one row": differs,
         "its samples cannot be copied": None in early,
+        witness.LENDS: lends,
     }
     sample_s = read_s / max(len(sizes), 1)
     slow = sample_s > 50e-6 and not stores.in_tensors(dataset)
@@ -145,7 +202,7 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
     hot_lines = lines.hottest(again, probe.seconds / 2) if slow else ()
     copyable = slow and keys and None not in early and not reads.need_gradient(first)
     prefix_s, prefix_bytes = loading_costs.prefix(dataset, keys) if copyable else (None, 0)
-    no_workers, growth = _why_no_workers(workload, loader.collate_fn, first, stateful, positions), 0
+    no_workers, growth = _why_no_workers(workload, loader.collate_fn, first, effect, positions), 0
     if many and keys and workload.forks and not no_workers:
         growth = loading_costs.worker_growth_bytes(dataset, keys[::-1], probe.seconds / 2)
     return DataFacts(
@@ -159,7 +216,8 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
         largest_row=keys[sizes.index(max(sizes))] if ragged and keys else None,
         random=bool(drawn) or draws or (differs and not stateful),
         may_draw=draws or workload.stream or len(sizes) < len(dataset),
-        no_cache=next((cause for cause, found in causes.items() if found), ""),
+        no_cache=next((cause for cause, found in causes.items() if found), unproven),
+        keeps_workers=effect or (_USES_WORKERS_SEED if uses_seed else ""),
         hot_lines=hot_lines,
         no_workers=no_workers,
         wrong_with_workers=getattr(no_workers, "cause", None) is Cause.WRONG_WITH_WORKERS,
@@ -172,17 +230,14 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
 
 
 def _why_no_workers(
-    workload: Data, collate: Any, sample: Any, stateful: bool, positions: dict[int, int]
+    workload: Data, collate: Any, sample: Any, effect: str, positions: dict[int, int]
 ) -> str:
     if reads.need_gradient(sample):
         return reads.NEEDS_GRADIENT
     if any(not tensor.is_cpu for tensor in tree.tensors(sample)):
         return "the samples are already on the GPU, which a worker cannot share"
-    if stateful:
-        return (
-            "reading changes state that the dataset or the collate function keeps, and each worker "
-            "would change only its own copy. Keep that state outside, or compute it from the index"
-        )
+    if effect:
+        return effect
     if not workload.forks:
         return ""
     workload.close_what_we_opened()

@@ -17,6 +17,7 @@ from autotune.probes.stopwatch import BriefStopwatch, Stopwatch
 from autotune.records import Split, Timing, Usage
 from autotune.runtime import distributed, process, tree
 from autotune.runtime.capture import dynamo
+from autotune.runtime.data.witness import READ_AGAIN_FIRST
 from autotune.runtime.laps import Laps
 from autotune.settings import LOADING, Settings
 from autotune.workload import loops
@@ -131,14 +132,23 @@ def _fill(workload: Workload, settings: Settings, rows: int | None) -> tuple[Any
     every_row = {"sampler": range(len(dataset)), "batch_sampler": None}
     loader = workload.loader(settings, dataset, **every_row, shuffle=False, drop_last=False)
     began = time.perf_counter()
-    unread = loader.prefixed is not None and not loader.prefixed.epochs
-    if unread or (loader.cache and not loader.cache.complete):
-        for _ in loader:
-            if loader.cache_problem:
-                break
     if loader.cache_problem:
         raise Rejected(loader.cache_problem)
-    return dataset, (time.perf_counter() - began) * whole / len(dataset)
+    unread = loader.prefixed is not None and not loader.prefixed.epochs
+    if not unread and (not loader.cache or loader.cache.complete):
+        return dataset, 0.0
+    _read_epoch(loader)
+    fill_s = (time.perf_counter() - began) * whole / len(dataset)
+    _read_epoch(loader)  # rows are read again before the first is served
+    return dataset, fill_s * (1 + min(1, READ_AGAIN_FIRST / whole))
+
+
+def _read_epoch(loader: Any) -> None:
+    for _ in loader:
+        if loader.cache_problem:
+            break
+    if loader.cache_problem:
+        raise Rejected(loader.cache_problem)
 
 
 def _loader_alone(

@@ -14,6 +14,7 @@ from autotune.probes.dataset import Data, first_keys, generator_states
 from autotune.probes.questions import InspectWorkers
 from autotune.records import WorkerFacts
 from autotune.runtime.data import stores
+from autotune.runtime.data.fingerprint import Fingerprint
 
 _REPEATS_DRAWS = (
     "the dataset or its collate function keeps a random generator, and every worker would repeat "
@@ -22,6 +23,9 @@ _REPEATS_DRAWS = (
 _REPEATS_SAMPLES = (
     "the stream does not divide its samples between workers, so they would be repeated or lost. "
     "Shard it in `__iter__` by the `id` and `num_workers` of `get_worker_info()`"
+)
+_CHANGES_ITS_COPY = (
+    "a worker changes its copy of the dataset, so it matters how long the worker lives"
 )
 
 
@@ -32,7 +36,12 @@ class _Reporter:
         self._collate, self._init = collate, init
         self._divides = self._reported = False
 
+    def _digest(self) -> Fingerprint:
+        info: Any = get_worker_info()
+        return Fingerprint((info.dataset, self._collate))
+
     def start(self, worker: int) -> None:
+        self._as_copied = self._digest()
         sys.setprofile(self._notice_sharding)
         if self._init:
             self._init(worker)
@@ -47,7 +56,8 @@ class _Reporter:
         if info and not self._reported:
             self._reported = True
             states = generator_states(info.dataset, self._collate)
-            report = affinity.current(), states, self._divides
+            is_same = self._as_copied.matches(self._digest(), self._digest, only_opened=True)
+            report = affinity.current(), states, self._divides, is_same
         return hashlib.blake2b(stores.pack(sample), digest_size=8).digest(), report
 
 
@@ -73,21 +83,22 @@ def inspect(workload: Data, probe: InspectWorkers) -> WorkerFacts:
     )
     taken, finished = _take(loader, probe.seconds, 2 * count)
     reports = [report for _, report in taken if report]
-    cores = len(set().union(*(cores for cores, _, _ in reports)))
-    if probe.may_draw and any(states for _, states, _ in reports):
+    cores = len(set().union(*(cores for cores, *_ in reports)))
+    keeps = "" if all(is_same for *_, is_same in reports) else _CHANGES_ITS_COPY
+    if probe.may_draw and any(states for _, states, *_ in reports):
         again = [report for _, report in _take(loader, 0, count)[0] if report]  # the next epoch
-        states = [state for _, held, _ in reports + again for state in held]
+        states = [state for _, held, *_ in reports + again for state in held]
         if len(set(states)) < len(states):
-            return WorkerFacts(_REPEATS_DRAWS, 0, cores, wrong=True)
+            return WorkerFacts(_REPEATS_DRAWS, 0, cores, wrong=True, keeps_workers=keeps)
     if workload.stream:
         alone, all_alone = _take(DataLoader(workload.dataset, **options), count * probe.seconds, 2)
         if finished and all_alone:
             sharded = len(taken) == len(alone)
         else:
-            sharded = any(divides for _, _, divides in reports)
+            sharded = any(divides for _, _, divides, _ in reports)
             sharded = sharded and not (all_alone and len(taken) > len(alone))
         common = min(len(taken), len(alone))
         distinct = [len({digest for digest, _ in some[:common]}) for some in (taken, alone)]
         if not sharded or distinct[0] < 0.8 * distinct[1]:
-            return WorkerFacts(_REPEATS_SAMPLES, 1, cores, wrong=True)
-    return WorkerFacts(cores=cores)
+            return WorkerFacts(_REPEATS_SAMPLES, 1, cores, wrong=True, keeps_workers=keeps)
+    return WorkerFacts(cores=cores, keeps_workers=keeps)

@@ -69,12 +69,18 @@ def _workers(facts: Facts) -> Candidates:
         )
         gain = _unlocked(facts, facts.split.loader_s / facts.cores)
         return RuledOut(data.no_workers + gain, rest, tell=True)
+    must_keep = bool(data.keeps_workers and facts.baseline.num_workers)
     if not workers_could_pay(data, facts.split):
-        return [0]
+        return RuledOut(data.keeps_workers) if must_keep else [0]
     needed, room = workers_needed(facts), facts.cores
     # A loader that waits for a disk or a network can use more workers than cores.
     most = min(2 * room, 4 * math.ceil(facts.split.loader_s / facts.split.step_s) + needed)
-    return sorted({0, needed, *_doublings(1, most), *(n for n in (room - 1, room) if n <= most)})
+    counts = {0, needed, *_doublings(1, most), *(n for n in (room - 1, room) if n <= most)}
+    return sorted(counts - {0} if must_keep else counts)
+
+
+def _persistent_workers(facts: Facts) -> Candidates:
+    return RuledOut(facts.data.keeps_workers) if facts.data.keeps_workers else [False, True]
 
 
 def _cache(facts: Facts) -> Candidates:
@@ -221,7 +227,7 @@ CANDIDATES: dict[str, Callable[[Facts], Candidates]] = {
     "cache": _cache,
     "num_workers": _workers,
     "reset_affinity": _reset_affinity,
-    "persistent_workers": lambda _: [False, True],
+    "persistent_workers": _persistent_workers,
     "pin_memory": _on_cuda(lambda f: [False, *_on_if(not f.data.on_device)]),
     "prefetch_factor": lambda _: [None, 4],
     "worker_threads": _worker_threads,

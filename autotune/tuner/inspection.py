@@ -120,6 +120,7 @@ def _inspect_workers(
     return replace(
         data,
         no_workers=found.problem,
+        keeps_workers=data.keeps_workers or found.keeps_workers,
         most_workers=found.most,
         worker_cores=found.cores,
         wrong_with_workers=found.wrong,

@@ -88,7 +88,7 @@ class Answers:
         loader = self._seams.loaders.training
         if loader is None or not loader.can_change:
             reason = self.fixed.get("cache", "its loader is gone")
-            return DataFacts(no_cache=reason, no_workers=reason)
+            return DataFacts(no_cache=reason, no_workers=reason, keeps_workers=reason)
         return self._seams.loaders.facts(loader, workers)
 
     def _step(self) -> StepFacts:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from autotune.probes import dataset, questions, workers
 from autotune.records import DataFacts
 from autotune.runtime import forked
-from autotune.runtime.data import stores
+from autotune.runtime.data import effects, stores, witness
 from autotune.runtime.data.reader import Reader
 from autotune.runtime.data.transfer import Stay
 from autotune.runtime.data.workers import start_method
@@ -22,6 +22,7 @@ from autotune.settings import Settings
 
 _READING_S, _TIMEOUT_S = 0.04, 60.0
 _CACHED_BATCHES = 4
+_WRITES = "reading it writes to a file"
 _WOULD_RERUN = "each would start by importing your script again. Set `num_workers` in the script"
 
 
@@ -44,9 +45,17 @@ class _Loader:
 def _apart(function: Callable[[], Any]) -> Any:
     if not forked.AVAILABLE:
         return RuntimeError("this system cannot fork")
+
+    def without_writing() -> Any:
+        effects.forbid_writes()
+        try:
+            return function()
+        except effects.Forbidden:
+            return _WRITES
+
     positions = dataset.file_positions()  # which the copy shares
     try:
-        return forked.Forked(function, threads=1).result(_TIMEOUT_S)
+        return forked.Forked(without_writing, threads=1).result(_TIMEOUT_S)
     finally:
         for descriptor, position in positions.items():
             with suppress(OSError):
@@ -64,20 +73,25 @@ def vet(loader: DataLoader[Any], with_workers: bool) -> DataFacts:
         facts = dataset.inspect(data, questions.InspectData(settings, _READING_S))
         if not data.forks and not loader.num_workers:
             return replace(facts, no_workers=_WOULD_RERUN)
-        if facts.no_workers or not (with_workers and data.forks):
+        if facts.no_workers and (facts.keeps_workers or not loader.num_workers):
+            return facts
+        if not (with_workers and data.forks):
             return facts
         found = workers.inspect(data, questions.InspectWorkers(settings, 0, facts.may_draw))
         return replace(
             facts,
-            no_workers=found.problem,
-            wrong_with_workers=found.wrong,
+            no_workers=facts.no_workers or found.problem,
+            keeps_workers=facts.keeps_workers or found.keeps_workers,
+            wrong_with_workers=facts.wrong_with_workers or found.wrong,
             worker_cores=found.cores,
         )
 
     if isinstance(found := _apart(inspect), DataFacts):
         return found
     problem = f"it could not be checked in a copy of this process ({found!s:.200})"
-    return DataFacts(no_cache=problem, no_workers=problem)
+    if found == _WRITES:
+        problem = _WRITES
+    return DataFacts(no_cache=problem, no_workers=problem, keeps_workers=problem)
 
 
 def cached_batch_s(loader: DataLoader[Any], cache: str) -> float | None:
@@ -89,14 +103,20 @@ def cached_batch_s(loader: DataLoader[Any], cache: str) -> float | None:
         rows = list(islice(loader.batch_sampler or (), _CACHED_BATCHES))
         few = DataLoader(loader.dataset, batch_sampler=rows, collate_fn=loader.collate_fn)
         reader, times = Reader(few, Settings(cache=mode), Stay(), False), []
-        for _ in range(3):
+        starts = []
+        for _ in range(3):  # to fill it, to read every row again, and to serve from it
+            began = time.perf_counter()
             batches = iter(reader)
             next(batches)
+            starts.append(time.perf_counter() - began)
             began = time.perf_counter()
             count = sum(1 for _ in islice(batches, len(rows) - 1))
             times.append((time.perf_counter() - began) / max(count, 1))
             list(batches)
-        return times[-1]
+        if stores.in_tensors(loader.dataset):
+            return times[-1]
+        # Each epoch starts with a digest, and reads some rows again.
+        return times[-1] + starts[-1] / len(loader) + witness.READ_AGAIN_SHARE * times[1]
 
     with torch.no_grad():
         found = _apart(measure)

@@ -21,7 +21,8 @@ class Addition:
 
     @property
     def filled_a_gap(self) -> bool:
-        return self.before is None or self.before is _ABSENT
+        is_empty = type(self.before) in (list, dict, tuple) and not self.before
+        return is_empty or any(self.before is gap for gap in (None, False, _ABSENT))
 
     def take_out(self) -> None:
         self._replace(self.value, self.before)

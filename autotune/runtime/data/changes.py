@@ -1,11 +1,13 @@
 """Tells the script's changes to a dataset from those that our own reading makes."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
 from autotune.runtime.data.fingerprint import Fingerprint
 
 _MOST_OWN_CHANGES = 4  # a first read may fill in attributes. A dataset that goes on is stateful
+_RUNNING_PER_LOOK = 100  # within an epoch, digests take a hundredth of the time
 
 
 class Changes:
@@ -15,13 +17,17 @@ class Changes:
         self._own_changes = 0
         self._root: Any = None
         self._unread, self._copied = True, False
+        self._due = 0.0
         self.changed = False  # at the last look
 
     def forget(self) -> None:
         self._state = None
 
     def _look(self) -> Fingerprint:
-        return Fingerprint(self._root, with_generators=self._copied)
+        began = time.monotonic()
+        state = Fingerprint(self._root, with_generators=self._copied)
+        self._due = began + _RUNNING_PER_LOOK * (time.monotonic() - began)
+        return state
 
     def look(self, root: Any, copied: bool) -> None:
         """`copied` says that workers read, so that only the script moves a generator here."""
@@ -33,9 +39,11 @@ class Changes:
     def nothing_was_set(self) -> bool:
         return self._state is not None and self._state.holds()
 
-    def since_last_batch(self) -> bool:
-        """Cheap while nothing has been set."""
-        if self._state is None or self._own_changes > _MOST_OWN_CHANGES or self._state.holds():
+    def since_last_batch(self, deep: bool) -> bool:
+        """Cheap while nothing has been set. If `deep`, it digests every value now and then."""
+        if self._state is None or self._own_changes > _MOST_OWN_CHANGES:
+            return False
+        if self._state.holds() and not (deep and time.monotonic() >= self._due):
             return False
         self.look(self._root, self._copied)
         return self.changed

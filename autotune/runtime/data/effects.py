@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import stat
 import sys
 import threading
 import warnings
@@ -14,7 +15,7 @@ from autotune.runtime import source
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.link", "os.symlink", "os.utime"}
-_active: dict[int, "Writes"] = {}
+_active: dict[int, list["Writes"]] = {}
 
 
 class Writes:
@@ -45,17 +46,21 @@ def is_importing() -> bool:
 
 
 def _note(target: str) -> None:
-    writes = _active.get(threading.get_ident())
-    if writes and not writes.target and not writes.is_warning and not is_importing():
-        writes.target = target
+    for writes in _active.get(threading.get_ident(), ()):
+        if not writes.target and not writes.is_warning and not is_importing():
+            writes.target = target
+
+
+def _changes_a_file(event: str, arguments: tuple[Any, ...]) -> bool:
+    if event == "open":
+        # NumPy opens a memory map as "r+" unless told otherwise. The digest follows its values.
+        path, mode, flags = arguments
+        return bool(flags & _WRITING) and mode != "r+" and path != os.devnull
+    return event in _CHANGES and not (event == "os.mkdir" and os.path.isdir(arguments[0]))
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if not _active:
-        return
-    # NumPy opens a memory map for writing unless told otherwise. The digest follows its values.
-    opens = event == "open" and arguments[2] & _WRITING and arguments[1] != "r+"
-    if (opens or event in _CHANGES) and arguments[0] != os.devnull:
+    if _active and _changes_a_file(event, arguments):
         _note("a file")
 
 
@@ -115,9 +120,44 @@ def watching() -> Iterator[Writes]:
         for name in ("stdout", "stderr"):
             if (stream := getattr(sys, name)) is not None:
                 stack.enter_context(replaced(sys, name, _Tapped(stream)))
-        _active[threading.get_ident()] = writes
-        stack.callback(_active.pop, threading.get_ident(), None)
-        yield writes
+        watchers = _active.setdefault(threading.get_ident(), [])
+        watchers.append(writes)
+        try:
+            yield writes
+        finally:
+            watchers.pop()
+            if not watchers:
+                del _active[threading.get_ident()]
     explained = writes.target or writes.has_warned or len(sys.modules) != modules
     if not explained and transferred()[1] != written:
         writes.target = "a file or a stream"
+
+
+class Forbidden(BaseException):
+    """The user's code was about to change a file. Its `except Exception` must not go on."""
+
+
+def _is_users_doing() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame and not frame.f_code.co_filename.startswith(source.PACKAGE):
+        if source.is_users(frame.f_code.co_filename):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def forbid_writes() -> None:
+    """For good, in a forked copy of a process: what the user's code does here leaves no mark."""
+    import fcntl
+
+    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
+        if _changes_a_file(event, arguments) and not is_importing() and _is_users_doing():
+            raise Forbidden
+
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            if flags & (os.O_WRONLY | os.O_APPEND) and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                os.dup2(nowhere, descriptor)
+    sys.addaudithook(refuse)

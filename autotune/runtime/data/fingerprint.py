@@ -19,7 +19,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib import import_module
 from pathlib import PurePath
 from typing import Any, Generic
@@ -113,6 +113,7 @@ class Fingerprint:
         self.generators: list[Any] = []
         self.handles: list[str] = []
         self.has_maps = False
+        self.has_output = False  # a file that is open for writing
         self.opaque: list[str] = []  # what an exact digest cannot see into
         self.texts: set[str] = set()  # in an exact one: every string, since any may name a file
         self.libraries: set[str] = set()
@@ -120,7 +121,7 @@ class Fingerprint:
         self.records = 0  # the length of the longest container of Python objects
         self._with_generators, self._exact, self._aliases = with_generators, exact, aliases
         self._owner, self._seen = owner, dict[int, tuple[int, Any]]()
-        self._mentioned: set[str] = set()
+        self.mentioned: set[str] = set()  # the names and strings in the user's code
         self._by_name: list[tuple[str, Any]] = []
         self._waiting: list[tuple[tuple[str, str], Any]] = []
         self._views: list[Iterable[Any]] = []
@@ -160,14 +161,17 @@ class Fingerprint:
         """How to take out each handle or generator that has been put into the objects since."""
         return [addition.take_out for addition in self._additions(only_opened=True)]
 
-    @contextmanager
-    def without_additions(self, only_opened: bool) -> Iterator[list[Addition]]:
-        """Take out for a while what has been put where there was None, or nothing."""
+    def matches(
+        self, now: "Fingerprint", again: Callable[[], "Fingerprint"], only_opened: bool
+    ) -> bool:
+        """Is `now` the same, but for what was put into a gap? `again` takes it once more."""
+        if now.total == self.total:
+            return True
         additions = [each for each in self._additions(only_opened) if each.filled_a_gap]
         for addition in additions:
             addition.take_out()
         try:
-            yield additions
+            return bool(additions) and again().total == self.total
         finally:
             for addition in additions:
                 addition.put_in()
@@ -179,12 +183,12 @@ class Fingerprint:
 
     def _read_ambient(self) -> None:
         while True:
-            everything = not _REFLECTION.isdisjoint(self._mentioned)
+            everything = not _REFLECTION.isdisjoint(self.mentioned)
             for label, namespace in self._by_name:
                 names = [
                     n
                     for n in namespace
-                    if n in self._mentioned or (everything and label[0] == "." and n[:2] != "__")
+                    if n in self.mentioned or (everything and label[0] == "." and n[:2] != "__")
                 ]
                 self._defer(label, namespace, names)
             if not self._waiting:
@@ -330,7 +334,8 @@ class Fingerprint:
     def _handle(self, item: Any) -> Any:
         name = f"{type(item).__module__.lstrip('_')}.{type(item).__name__}"
         if isinstance(item, io.IOBase) and (item.closed or not item.readable()):
-            return [name] if self._exact else [name, _position(item)]
+            self.has_output |= not item.closed and not _is_terminal(item)
+            return [name]
         self.handles.append(name)
         if isinstance(item, io.IOBase) and isinstance(path := getattr(item, "name", None), str):
             return path, contents.stamp(path)
@@ -399,7 +404,7 @@ class Fingerprint:
         if not _is_users(item):
             return item.__qualname__, self._note_library(_library(item))
         names = source.names_in(item.__code__)
-        self._mentioned |= names.mentioned
+        self.mentioned |= names.mentioned
         self._defer(item.__module__, item.__globals__, names.globals & item.__globals__.keys())
         self._namespaces.append(Namespace(item.__globals__, names.globals))
         variables = [os.environ[name] for name in sorted(names.mentioned & os.environ.keys())]
@@ -465,12 +470,10 @@ def _is_opened(value: Any) -> bool:
     return bool(held.handles or held.generators or held.has_maps)
 
 
-def _position(stream: io.IOBase) -> int | None:
-    """How much has been written, with what is still in the buffer."""
+def _is_terminal(stream: io.IOBase) -> bool:
     with suppress(OSError, ValueError):
-        if stream.fileno() > 2:  # the loop prints too, and `effects` follows that
-            return stream.tell()
-    return None
+        return stream in (sys.stdout, sys.stderr) or stream.fileno() <= 2
+    return False
 
 
 def _database_state(connection: Any) -> Any:

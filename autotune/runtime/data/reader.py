@@ -24,12 +24,13 @@ from autotune.runtime.data.filling import Watched, as_it_is
 from autotune.runtime.data.order import Order
 from autotune.runtime.data.prefix import homes
 from autotune.runtime.data.prefix.dataset import Prefixed, Unwrapping
+from autotune.runtime.data.samplers import SamplerWatch
 from autotune.runtime.data.transfer import Transfer
 from autotune.runtime.data.workers import worker_options
 from autotune.settings import LOADING, Settings
 
 Batches = Generator[tuple[int, Any], None, None]  # each with its count of samples
-_MOST_CHANGES = 1  # a cache is filled again once. Workers restart so often in one epoch
+_MOST_REFILLS = 1  # after a change of the dataset
 _FULL_AFTER = 3  # epochs, in the first two of which a search has turned the cache on and off
 _FEW_MISSES = 0.1  # of an epoch's rows, which is not worth starting workers for
 
@@ -72,6 +73,7 @@ class Reader:
         self.cache_problem = ""
         self._fell_back = False  # from whole samples to remembered calls
         self._changes, self._refills = Changes(), 0
+        self._sampler = SamplerWatch(source)
         self._generation = 0  # counts the changes that need a new reader
         self._persistent: DataLoader[Any] | None = None
         self._persistent_user: weakref.ref[Any] | None = None
@@ -171,6 +173,7 @@ class Reader:
     def read_from(self, source: DataLoader[Any]) -> None:
         """A new loader with the same dataset and collate function keeps the cache."""
         self.source, self._persistent, self._epochs = source, None, 0
+        self._sampler = SamplerWatch(source)
 
     def __iter__(self) -> Iterator[Any]:
         return self.serve(*self.begin())
@@ -185,35 +188,52 @@ class Reader:
         if order and source.num_workers:
             order.begin()
         self._epochs += 1
+        self._sampler.begin_epoch()
         if (prefixed := self._active_prefix) is not None:
             prefixed.epochs += 1
         return order, seeds
 
     def serve(self, order: Order | None, seeds: torch.Generator) -> Iterator[Any]:
         """The rest of an epoch."""
-        restarts, finished, source, changes = 0, False, self.source, self._changes
-        is_starting = True
-        while not finished:
+        is_starting, has_changed = True, False
+        while True:
             self._look_for_changes(is_starting)
             if (prefixed := self._active_prefix) is not None and prefixed.check():
                 self._persistent = None
-            generation, finished, is_starting = self._generation, True, False
-            # Where the script keeps changing the dataset, only this process sees that in time.
-            here = restarts > _MOST_CHANGES and not source.num_workers
-            with closing(self._batches(order, seeds, here)) as batches:
+            generation, is_starting = self._generation, False
+            # Once the loop has changed the dataset, only this process sees its next change in time.
+            here = has_changed and not self.source.num_workers
+            may_read_ahead = order is None or self._sampler.allows_workers
+            follows_sampler = order and self.settings.num_workers and self._sampler.is_needed
+            follows_dataset = order and (not here or self.cache or prefixed is not None)
+            with closing(self._batches(order, seeds, here or not may_read_ahead)) as batches:
                 for samples, batch in batches:
                     self.delivered += samples
+                    if follows_sampler:
+                        self._sampler.before_step()
                     yield batch
-                    if order is None or (here and not self.cache and prefixed is None):
-                        continue  # a stream cannot be handed over
-                    if changes.since_last_batch() or source.collate_fn is not self._collate:
-                        restarts += 1
+                    if follows_sampler:
+                        self._sampler.after_step()
+                        self._generation += self._sampler.allows_workers != may_read_ahead
+                    if follows_dataset and self._has_changed():
+                        has_changed = True
                         self._on_change()
-                    if generation != self._generation:
+                    if order and generation != self._generation:  # a stream cannot be handed over
                         break
-            if order and generation != self._generation:
-                order.put_back()
-                finished = False
+            if order is None or generation == self._generation:
+                return
+            order.put_back()
+
+    @property
+    def _reads_live(self) -> bool:
+        """Is every batch gathered from the dataset's own tensors, so that none can be stale?"""
+        cache = self._active_cache
+        is_borrowed = cache is not None and cache.borrowed and not cache.device_bytes
+        return is_borrowed and type(self.source.dataset) is TensorDataset
+
+    def _has_changed(self) -> bool:
+        is_recollated = self.source.collate_fn is not self._collate
+        return self._changes.since_last_batch(deep=not self._reads_live) or is_recollated
 
     def _on_change(self) -> None:
         recollated, self._collate = (
@@ -224,8 +244,8 @@ class Reader:
         self._restart()
         if self.cache and not borrowed and not recollated:
             self._refills += 1
-            if self._refills > _MOST_CHANGES:
-                self._stop_caching("it keeps changing, or is random")
+            if self._refills > _MOST_REFILLS:
+                self._stop_caching(Reason("it keeps changing"))
 
     def _look_for_changes(self, is_starting: bool) -> None:
         source, cache = self.source, self._active_cache
@@ -234,10 +254,11 @@ class Reader:
             self._changes.forget()
             return
         # Workers hold copies of the collate function too. A cache runs it anew for each batch.
-        root = source.dataset if self.cache else (source.dataset, source.collate_fn)
-        live = cache and cache.borrowed and type(root) is TensorDataset and not cache.device_bytes
-        if live and source.collate_fn is self._collate and self._changes.nothing_was_set():
-            return  # its tensors are read where they are
+        copied = source.dataset, source.collate_fn, source.worker_init_fn
+        root = source.dataset if self.cache else copied
+        is_same = source.collate_fn is self._collate and self._changes.nothing_was_set()
+        if is_same and self._reads_live:
+            return
         self._changes.look(root, not self.cache and bool(self.settings.num_workers))
         changed = self._changes.changed or (cache is not None and not cache.is_current())
         if changed or source.collate_fn is not self._collate:
@@ -254,7 +275,7 @@ class Reader:
     def _batches(self, order: Order | None, seeds: torch.Generator, here: bool) -> Batches:
         if order and (cache := self._active_cache):
             try:
-                yield from self._from_cache(cache, order, seeds)
+                yield from self._from_cache(cache, order, seeds, here)
             except GeneratorExit:  # as Python shuts down, the names below may be gone
                 raise
             except stores.Mismatch:
@@ -295,7 +316,9 @@ class Reader:
         self._persistent_user = weakref.ref(lease)
         yield from _iterate(self._persistent)
 
-    def _from_cache(self, cache: Cache, order: Order, seeds: torch.Generator) -> Batches:
+    def _from_cache(
+        self, cache: Cache, order: Order, seeds: torch.Generator, here: bool
+    ) -> Batches:
         # A sampler over some of the rows never completes the cache.
         block = order.block(cache.rows) if cache.complete or not cache.miss_share else None
         if block and cache.has(block[0]):
@@ -313,9 +336,8 @@ class Reader:
         count = self.settings.num_workers if cache.miss_share > _FEW_MISSES else 0
         if not cache.is_proven:  # the program's workers read copies, and so must we
             count = self.settings.num_workers or self.source.num_workers
-        workers = (
-            partial(self._fill_with_workers, seeds, count) if count and not cache.complete else None
-        )
+        is_parallel = count and not here and not cache.complete
+        workers = partial(self._fill_with_workers, seeds, count) if is_parallel else None
         for samples, batch in cache.fill(order, workers, count):
             if not workers and cache.has_just_read:
                 self._changes.after_own_read()

@@ -1,7 +1,8 @@
 """Follows one process as it reads a dataset, to show that the reading can be left out."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,7 @@ class Reading:
     samples: Any
     problem: str = ""
     files: observed.Stamps = field(default_factory=dict)
+    writes: bool = False
     looked: bool = False  # a digest now shows that no reading so far has changed the dataset
 
 
@@ -53,6 +55,14 @@ class Witness:
 
     def read(self, rows: Iterable[Any]) -> Reading:
         """Read as a DataLoader does. The dataset's own errors are raised."""
+        with self.watching() as reading:
+            reading.samples = reads.read(self.dataset, rows)
+        return reading
+
+    @contextmanager
+    def watching(self) -> Iterator[Reading]:
+        """Read within, and set `samples`. The rest of the reading is filled in at the end."""
+        reading = Reading(None)
         self._reads += 1
         searched = self._reads <= _SEARCHED_READS
         was_open = observed.open_files() if searched else set()
@@ -63,10 +73,12 @@ class Witness:
             observed.observing(self.state.generators, bool(self.state.handles)) as seen,
             effects.watching() as writes,
         ):
-            samples = reads.read(self.dataset, rows)
+            yield reading
             for path in observed.open_files() - was_open if searched else ():
                 observed.note(path)
-        reading = Reading(samples, files=seen.files)
+        reading.files = seen.files
+        reading.writes = bool(writes.target)
+        samples = reading.samples
         if writes.target:
             problem = f"reading it writes to {writes.target}"
             reading.problem = Reason(problem, Cause.STATEFUL_DATASET)
@@ -75,11 +87,11 @@ class Witness:
         elif reads.need_gradient(samples[:1] if isinstance(samples, list) else samples):
             reading.problem = reads.NEEDS_GRADIENT
         else:
-            reading.problem = seen.unknown or self._hidden_reader(seen)
+            unknown = seen.unknown or self._hidden_reader(seen)
+            reading.problem = unknown and Reason(unknown)
         if not reading.problem and (not self.state.holds() or time.monotonic() >= self._due):
             reading.problem = self.look()
             reading.looked = True
-        return reading
 
     def _hidden_reader(self, seen: observed.Observed) -> str:
         libraries = sorted(self.state.libraries & observed.QUIET_READERS)
@@ -90,7 +102,7 @@ class Witness:
     def look(self) -> str:
         """Digest the dataset, and say what is wrong if it is no longer what it was.
 
-        Any read may open a file and keep it. The first may also fill in what was None or absent.
+        Any read may open a file and keep it. The first may also fill in any other gap.
         """
         began = time.monotonic()
         before = self.state
@@ -98,8 +110,7 @@ class Witness:
         self._due = began + _READING_PER_LOOK * (time.monotonic() - began)
         if not self.state.is_complete:
             return "its objects are nested too deeply to follow"
-        if self.state.total == before.total:
-            return ""
-        with before.without_additions(only_opened=self._reads > 1) as additions:
-            is_same = additions and self._digest().total == before.total
+        if self.state.has_output:  # a write may stay in its buffer for as long as we watch
+            return Reason("it can write to a file that is open", Cause.STATEFUL_DATASET)
+        is_same = before.matches(self.state, self._digest, only_opened=self._reads > 1)
         return "" if is_same else STATEFUL

@@ -20,6 +20,8 @@ from autotune.runtime.data.stores import pack
 
 _NOT_WHOLE = key_of("its samples vary")
 _READ_AGAIN = key_of("rows were read again")
+_PROVEN = key_of("enough rows were read again")
+_UNSTAMPED = "the kept samples do not say which files they came from"
 _COUNTED_ROWS = 25  # so many rows that came out the same share one record
 
 
@@ -44,18 +46,22 @@ class _Proof:
         worker = get_worker_info()
         return key_of(_READ_AGAIN, whole.digest, worker.id if worker else -1, records)
 
+    def _share(self) -> int:
+        worker = get_worker_info()
+        rows = min(witness.READ_AGAIN_FIRST, self._rows)
+        return max(1, rows // (worker.num_workers if worker else 1))
+
     def wants(self, memo: Memo, whole: Site, rows: int) -> bool:
         """Must a batch with this many kept rows be read again?"""
         if self._same is None:
             found = 0
             while memo.memory.records.get(self._key(whole, found + 1)) is not None:
                 found += 1
-            self._same = found * _COUNTED_ROWS
+            is_proven = memo.memory.records.get(key_of(_PROVEN, whole.digest)) is not None
+            self._same = self._rows if is_proven else found * _COUNTED_ROWS
             # Short epochs owe less than a batch each, and must not all let it go.
             self._owed = random.SystemRandom().random() * rows
-        worker = get_worker_info()
-        share = min(witness.READ_AGAIN_FIRST, self._rows) // (worker.num_workers if worker else 1)
-        if self._same < max(share, 1):
+        if self._same < self._share():
             return True
         self._owed += witness.READ_AGAIN_SHARE * rows
         if self._owed < rows:
@@ -66,6 +72,10 @@ class _Proof:
     def count(self, memo: Memo, whole: Site, rows: int) -> None:
         before = self._same or 0
         self._same = before + rows
+        if before >= self._share():
+            return
+        if self._same >= self._share():
+            memo.memory.records.put(key_of(_PROVEN, whole.digest), [])
         for records in range(before // _COUNTED_ROWS, math.ceil(self._same / _COUNTED_ROWS)):
             memo.memory.records.put(self._key(whole, records + 1), [])
 
@@ -120,12 +130,8 @@ class Prefixed(Dataset[Any]):
             return False
         records = memo.records(known)
         self._proof = _Proof(len(self.dataset))  # workers must not inherit this process's count
-        self._varies = records.get(key_of(_NOT_WHOLE, known.digest)) is not None
-        notes = [json.loads(note or "null") for note in records.notes()]
-        if all(
-            note and (note[0] != known.digest.hex() or observed.are_unchanged(note[1]))
-            for note in notes
-        ):
+        self._varies = self._varies or self._is_given_up(known)
+        if all(note is not None and observed.are_unchanged(note) for note in self._notes(known)):
             return False
         if records is memo.memory.records:
             known.digest = os.urandom(len(known.digest))
@@ -147,6 +153,8 @@ class Prefixed(Dataset[Any]):
 
     def __getitems__(self, rows: list[Any]) -> Any:
         whole, memo = self._whole, self.memo
+        if whole is not None and not self._varies:
+            self._varies = self._is_given_up(whole)  # as another worker may have found
         if whole is None or self._varies:
             return self._read_beginnings(rows)
         samples = [memo.get(whole, key_of(whole.digest, _plain(row))) for row in rows]
@@ -178,9 +186,19 @@ class Prefixed(Dataset[Any]):
                 samples.append(self.dataset[row])
         return samples
 
+    def _is_given_up(self, whole: Site) -> bool:
+        key = key_of(_NOT_WHOLE, whole.digest)
+        places = self.memo.memory.records, self.memo.records(whole)
+        return any(records.get(key) is not None for records in places)
+
     def _give_up(self, whole: Site, problem: str) -> None:
+        """Kept samples that are out of date are made anew by the next run."""
         self._varies = True
-        self.memo.records(whole).put(key_of(_NOT_WHOLE, whole.digest), [])
+        records = self.memo.records(whole)
+        if problem in (witness.DIFFERS, _UNSTAMPED) and records is not self.memo.memory.records:
+            homes.path_of(whole.label, whole.digest).unlink(missing_ok=True)
+            records = self.memo.memory.records
+        records.put(key_of(_NOT_WHOLE, whole.digest), [])
         if not isinstance(problem, Reason) or problem.cause is not Cause.RANDOM_DATASET:
             self.memo.say(f"Whole samples of `{whole.label}` are not kept: {problem}.")
 
@@ -204,6 +222,18 @@ class Prefixed(Dataset[Any]):
             self._give_up(whole, witness.DIFFERS)
         return samples
 
+    def _are_unstamped(self, whole: Site, files: observed.Stamps) -> bool:
+        """Did kept rows come from a file that was not noted with them?"""
+        if files.keys() <= self._noted:
+            return False
+        self._noted.update(path for stamps in self._notes(whole) for path in stamps or ())
+        return not files.keys() <= self._noted
+
+    def _notes(self, whole: Site) -> list[observed.Stamps | None]:
+        """The stamps of the files that kept samples came from. None stands for a damaged note."""
+        notes = [json.loads(note or "null") for note in self.memo.records(whole).notes()]
+        return [note and note[1] for note in notes if not note or note[0] == whole.digest.hex()]
+
     def _read_whole(self, whole: Site, rows: list[Any], places: set[int] | None = None) -> Any:
         """Read rows, and keep those at `places`, or all."""
         memo = self.memo
@@ -217,6 +247,8 @@ class Prefixed(Dataset[Any]):
             problem = "its `__getitems__` returns whole batches, not a list of samples"
         elif not problem and is_first and self._may_lend and witness.lends(self.dataset, samples):
             problem = witness.LENDS
+        elif not problem and places == set() and self._are_unstamped(whole, reading.files):
+            problem = _UNSTAMPED
         if problem:
             self._give_up(whole, problem)
             return samples

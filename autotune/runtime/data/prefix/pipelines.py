@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from autotune.runtime import process
-from autotune.runtime.data.fingerprint import Fingerprint
 from autotune.runtime.data import observed
+from autotune.runtime.data.fingerprint import Fingerprint
 from autotune.runtime.data.prefix import inputs
 from autotune.runtime.data.prefix.memo import Memo, Site, current, using
 

@@ -1,0 +1,78 @@
+"""Tells whether a sampler may be read ahead: workers ask it for rows before the loop is there."""
+
+import time
+from typing import Any
+
+from torch.utils import data
+
+from autotune.errors import warn
+from autotune.runtime import distributed
+from autotune.runtime.data.fingerprint import Fingerprint
+
+_FIXED_FOR_AN_EPOCH = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    data.DistributedSampler,
+    distributed.Shard,
+    range,
+    tuple,
+    list,
+)
+_PROBED_STEPS = 3
+_RUNNING_PER_LOOK = 100  # so that digests take a hundredth of the time
+
+
+def _is_fixed(sampler: Any) -> bool:
+    while type(sampler) is data.BatchSampler:
+        sampler = sampler.sampler
+    return type(sampler) in _FIXED_FOR_AN_EPOCH
+
+
+class SamplerWatch:
+    """Call `before_step` as a batch is handed to the loop, and `after_step` as it asks again."""
+
+    def __init__(self, loader: data.DataLoader[Any]) -> None:
+        self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self.is_needed = not loader.num_workers and not _is_fixed(self._sampler)
+        self._steps = 0
+        self._is_written = False
+        self._moves_itself = False
+        self._state: Fingerprint | None = None
+        self._is_due = False
+        self._due = 0.0
+
+    @property
+    def allows_workers(self) -> bool:
+        return not self._is_written and (not self.is_needed or self._steps >= _PROBED_STEPS)
+
+    def begin_epoch(self) -> None:
+        self._state = None  # `set_epoch` may have changed it, and so may its own first draw
+
+    def _digest(self) -> Fingerprint:
+        began = time.monotonic()
+        state = Fingerprint(self._sampler, with_generators=False)
+        self._due = began + _RUNNING_PER_LOOK * (time.monotonic() - began)
+        return state
+
+    def before_step(self) -> None:
+        is_probing = self._steps < _PROBED_STEPS
+        self._is_due = is_probing or time.monotonic() >= self._due
+        if self._state is None or is_probing or (self._is_due and self._moves_itself):
+            before, self._state = self._state, self._digest()
+            self._moves_itself |= before is not None and before.total != self._state.total
+
+    def after_step(self) -> None:
+        self._steps += 1
+        before = self._state
+        if before is None or not (self._is_due or not (self._moves_itself or before.holds())):
+            return
+        self._state = self._digest()
+        if not before.matches(self._state, self._digest, only_opened=True):
+            self._is_written = True
+            self.is_needed = False
+            warn(
+                "This loader runs without workers: the loop changes what its sampler reads, "
+                "and workers would ask the sampler too early."
+            )
