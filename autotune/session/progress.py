@@ -28,7 +28,7 @@ class State(BaseModel):
     identity: dict[str, str] = {}  # of the job, if its study is unfinished
     best: Changes = {}
     eager_best: Changes | None = None  # once only the recordings are left to try
-    trained_s: float = Field(0.0, ge=0, allow_inf_nan=False)
+    trained_s: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     trying: Changes = {}  # found here at the start, they have killed the process
     killed: Changes = {}
 

@@ -1,4 +1,4 @@
-"""Every value in an array, a table or a long container, read for a fingerprint at the speed of C."""
+"""Every value in an array, a table or a long container, read at the speed of C."""
 
 import os
 import pickle
@@ -82,7 +82,7 @@ def of_tensor(tensor: torch.Tensor, exact: bool) -> Any:
 
 
 def of_table(table: Any) -> Any:
-    """The labels and columns of a pandas or Polars object, without the caches that reading fills."""
+    """The labels and columns of a pandas or Polars object, without its caches."""
     rows = getattr(table, "iloc", table)
     if not hasattr(table, "columns"):
         labels = table.index[:].to_numpy() if rows is not table else None

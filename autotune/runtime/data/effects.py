@@ -94,8 +94,8 @@ def replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
 
 
 @contextmanager
-def watching() -> Iterator[Writes]:
-    """Follow what this thread writes."""
+def watching(counts_bytes: bool = True) -> Iterator[Writes]:
+    """Follow what this thread writes. A count of bytes shows what code in C does."""
     _listen()
     writes = Writes()
     show = warnings.showwarning
@@ -129,7 +129,7 @@ def watching() -> Iterator[Writes]:
             if not watchers:
                 del _active[threading.get_ident()]
     explained = writes.target or writes.has_warned or len(sys.modules) != modules
-    if not explained and transferred()[1] != written:
+    if counts_bytes and not explained and transferred()[1] != written:
         writes.target = "a file or a stream"
 
 

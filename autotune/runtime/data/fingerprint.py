@@ -35,6 +35,7 @@ from autotune.runtime.data.additions import Addition, Namespace
 from autotune.runtime.data.aliases import Aliases
 from autotune.runtime.snapshot import Snapshot
 
+_MOST_MAPPED_BYTES = 2**30  # a larger map would be read from the disk for every digest
 _MOST_DEPTH = 40  # far from Python's own limit
 _SMALL, _MOST_VIEWED, _MOST_VERSIONS = 32, 512, 32  # what `holds` can look at for every batch
 _ATOMS = (
@@ -112,6 +113,7 @@ class Fingerprint:
         """Of `owner`, as of a config object, only the attributes that some code names are read."""
         self.generators: list[Any] = []
         self.handles: list[str] = []
+        self.unread = ""  # what not even an ordinary digest covers
         self.has_maps = False
         self.has_output = False  # a file that is open for writing
         self.opaque: list[str] = []  # what an exact digest cannot see into
@@ -139,11 +141,6 @@ class Fingerprint:
     @property
     def total(self) -> bytes:
         return hashlib.sha256(repr((self.digest, sorted(self.ambient.items()))).encode()).digest()
-
-    @property
-    def is_complete(self) -> bool:
-        """Was every Python object reached?"""
-        return _TOO_DEEP not in self.opaque
 
     def holds(self) -> bool:
         """In microseconds: has no attribute been set, and no tensor been changed in place?"""
@@ -225,6 +222,7 @@ class Fingerprint:
             self._write(self._seen[id(item)][0] if self._exact else None)
         elif depth > _MOST_DEPTH:
             self.opaque.append(_TOO_DEEP)
+            self.unread = _TOO_DEEP
         else:
             self._seen[id(item)] = len(self._seen), item  # kept alive, so that no id is reused
             self._write(type(item).__qualname__)
@@ -297,7 +295,7 @@ class Fingerprint:
         try:
             records = contents.Records(items, _is_record, self._aliases)
         except RecursionError:
-            self.opaque.append(_TOO_DEEP)
+            self.unread = _TOO_DEEP
             return []
         return [records.digest, *records.others]
 
@@ -328,7 +326,12 @@ class Fingerprint:
             return [item.__wrapped__]
         if isinstance(item, mmap.mmap):
             self.opaque.append("a memory map")
-            return [id(item)]
+            if item.closed or self._exact:
+                return [id(item)]
+            if len(item) > _MOST_MAPPED_BYTES:
+                self.unread = "a large memory map, whose file we cannot name"
+                return [id(item)]
+            return [xxhash.xxh3_128_digest(item)]
         return None
 
     def _handle(self, item: Any) -> Any:

@@ -64,9 +64,10 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event in _OUTSIDE or (event == "open" and arguments[0] == "/dev/urandom"):
         for each in _active.get(threading.get_ident(), ()):
             each.unknown = "it asks another program or machine"
+    elif event == "open" and arguments[2] & os.O_WRONLY:
+        return
     elif event in _READS and not effects.is_importing():
-        if not (event == "open" and arguments[2] & os.O_WRONLY):
-            note(arguments[0])
+        note(arguments[0])
 
 
 _listen = functools.cache(lambda: sys.addaudithook(_audit))

@@ -64,14 +64,16 @@ class Witness:
         """Read within, and set `samples`. The rest of the reading is filled in at the end."""
         reading = Reading(None)
         self._reads += 1
+        # A library that sets itself up reads and writes bytes that have nothing to do with data.
+        is_first = self._reads == 1
         searched = self._reads <= _SEARCHED_READS
         was_open = observed.open_files() if searched else set()
         global_states = generators.global_states()
         with (
             intercepting(),
             using(None),
-            observed.observing(self.state.generators, bool(self.state.handles)) as seen,
-            effects.watching() as writes,
+            observed.observing(self.state.generators, is_first or bool(self.state.handles)) as seen,
+            effects.watching(counts_bytes=not is_first) as writes,
         ):
             yield reading
             for path in observed.open_files() - was_open if searched else ():
@@ -108,8 +110,8 @@ class Witness:
         before = self.state
         self.state = self._digest()
         self._due = began + _READING_PER_LOOK * (time.monotonic() - began)
-        if not self.state.is_complete:
-            return "its objects are nested too deeply to follow"
+        if self.state.unread:
+            return Reason(f"it holds {self.state.unread}")
         if self.state.has_output:  # a write may stay in its buffer for as long as we watch
             return Reason("it can write to a file that is open", Cause.STATEFUL_DATASET)
         is_same = before.matches(self.state, self._digest, only_opened=self._reads > 1)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import read_count
 import threadpoolctl
 import torch
 from hypothesis import given
@@ -23,6 +24,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, d
 
 from autotune import AutotuneWarning, Settings, loader_kwargs, make_loader
 from autotune.machine import affinity, resources
+from autotune.runtime.data import witness
 
 pytestmark = [
     pytest.mark.filterwarnings("error::autotune.errors.AutotuneWarning"),
@@ -32,7 +34,6 @@ CACHED = Settings(batch_size=4, cache="memory")
 FILLED_BY_WORKERS = CACHED.replace(num_workers=2)
 PERSISTENT = Settings(batch_size=4, num_workers=1, persistent_workers=True)
 Pair = namedtuple("Pair", "features name")
-READS = []  # outside any dataset, where counting is not a change of its state
 
 
 class Rows(data.Dataset):
@@ -46,7 +47,7 @@ class Rows(data.Dataset):
         return self.rows
 
     def __getitem__(self, row):
-        READS.append(row)
+        read_count.add()
         return self.sample(int(row) + 100 * self.epoch)
 
 
@@ -229,15 +230,20 @@ def test_whole_batches_count_as_their_samples():
 
 
 @pytest.mark.parametrize("settings", [CACHED, FILLED_BY_WORKERS], ids=["here", "workers"])
-def test_a_full_cache_reads_only_a_few_rows_again(settings):
-    loader = make_loader(Rows(200), settings, shuffle=True)
-    list(loader)
-    READS.clear()
-    assert sorted(values(loader)) == list(range(200))
-    assert loader.cache.complete and 0 < len(READS) <= 4
+def test_a_thousand_rows_are_read_again_and_then_one_in_a_hundred(settings):
+    loader = make_loader(Rows(3000), settings.replace(batch_size=50), shuffle=True)
+    read_count.take()
+    counts = []
+    for _ in range(4):
+        assert sorted(values(loader)) == list(range(3000))
+        counts.append(read_count.take())
+    read_ahead = 2 * 50 * settings.num_workers
+    assert counts[0] == 3000 and 1000 <= counts[1] <= 1000 + read_ahead
+    assert counts[2:] == [30, 30] and loader.cache.complete
 
 
-def test_a_cached_epoch_runs_no_python_for_each_sample():
+def test_a_cached_epoch_runs_no_python_for_each_sample(monkeypatch):
+    monkeypatch.setattr(witness, "READ_AGAIN_SHARE", 0)
     loader = make_loader(Rows(8000), CACHED.replace(batch_size=3999), drop_last=True)
     list(loader), list(loader)
     with cProfile.Profile() as profile:
@@ -340,7 +346,7 @@ def test_a_dataset_that_only_a_worker_can_read():
     dataset = Rows(sample=lambda n: n + 0 * data.get_worker_info().id)
     loader = make_loader(dataset, FILLED_BY_WORKERS)
     with cache_is_dropped():
-        assert values(loader) == values(loader) == list(range(14))
+        assert values(loader) == values(loader) == values(loader) == list(range(14))
 
 
 def test_a_random_collate_function_stays_random():
@@ -357,14 +363,22 @@ def doubling(samples):
 @pytest.mark.parametrize("collate", [None, doubling])
 def test_changing_a_sample_or_a_batch_cannot_spoil_the_cache(collate):
     made = Rows(sample=lambda n: (torch.tensor(n),))
-    for dataset in (made, TensorDataset(torch.arange(14))):
+    for dataset in [made] if collate else [made, TensorDataset(torch.arange(14))]:
         loader = make_loader(dataset, CACHED, collate_fn=collate)
-        for _ in range(3):
+        for _ in range(4):
             seen = []
             for batch in loader:
                 seen += batch[0].tolist()
                 batch.pop().zero_()
             assert seen == [n * (2 if collate else 1) for n in range(14)]
+
+
+def test_a_collate_function_that_changes_the_dataset_goes_on_doing_so():
+    ours = make_loader(TensorDataset(torch.arange(14)), CACHED, collate_fn=doubling)
+    theirs = DataLoader(TensorDataset(torch.arange(14)), 4, collate_fn=doubling)
+    with cache_is_dropped("its own state"):
+        for _ in range(4):
+            assert_same(list(ours), list(theirs))
 
 
 WRAPPERS = {
@@ -394,7 +408,7 @@ def test_one_change_refills_the_cache_and_a_second_ends_it():
     loader = make_loader(dataset, CACHED)
     list(loader)
     dataset.rows = 20
-    assert values(loader) == list(range(20)) and loader.cache.complete
+    assert values(loader) == values(loader) == list(range(20)) and loader.cache.complete
     dataset.rows = 5
     with cache_is_dropped("keeps changing"):
         assert values(loader) == list(range(5))
@@ -410,7 +424,7 @@ def test_a_dataset_may_grow_before_its_first_epoch():
 def test_a_change_made_inside_the_loop_holds_from_the_next_epoch():
     dataset = list(range(200))
     loader = make_loader(dataset, CACHED, sampler=range(199))
-    list(loader)
+    list(loader), list(loader)
     for _ in loader:
         dataset[7] = -1
     assert values(loader)[7] == -1

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import read_count
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import autotune
 from autotune import AutotuneWarning, Settings
 from autotune.machine import cache_folder, resources
+from autotune.runtime.data import witness
 from autotune.runtime.data.prefix import homes, values
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
@@ -224,23 +226,20 @@ def test_a_dataset_that_counts_its_visits_is_not_frozen():
 
 
 def logged(row):
-    os.write(LOG, b"x")
+    read_count.add()
     return np.load(f"{row}.npy")
 
 
-LOG = 0
-
-
 @pytest.fixture
-def reads():
-    """How many samples any process has read, since it was last asked."""
-    waiting, log = os.pipe()
-    os.set_blocking(waiting, False)
-    os.dup2(log, 333)
-    globals()["LOG"] = 333
-    yield lambda: os.write(333, b".") and len(os.read(waiting, 10_000)) - 1
-    for descriptor in (waiting, log, 333):
-        os.close(descriptor)
+def reads(monkeypatch):
+    """How many samples any process has read, since it was last asked.
+
+    In these tests one batch is read again before the first is served, and none after that.
+    """
+    monkeypatch.setattr(witness, "READ_AGAIN_FIRST", 1)
+    monkeypatch.setattr(witness, "READ_AGAIN_SHARE", 0)
+    read_count.take()
+    return read_count.take
 
 
 def test_workers_share_one_copy_and_see_the_users_dataset(reads):
@@ -250,7 +249,9 @@ def test_workers_share_one_copy_and_see_the_users_dataset(reads):
     settings = Settings(batch_size=2, cache="prefix", num_workers=2)
     loader = autotune.make_loader(Files(logged), settings, shuffle=True, worker_init_fn=init)
     epoch(loader, 0), epoch(loader, 1)
-    assert reads() == ROWS
+    assert reads() > ROWS
+    epoch(loader, 2)
+    assert reads() == 0
 
 
 def test_what_does_not_fit_is_read_anew(reads, monkeypatch):
@@ -258,7 +259,8 @@ def test_what_does_not_fit_is_read_anew(reads, monkeypatch):
     loader = cached(Files(logged), "disk")
     with pytest.warns(AutotuneWarning, match="no more room"):
         first = epoch(loader)
-    assert reads() == ROWS and torch.equal(epoch(loader), first) and 0 < reads() < ROWS
+    assert reads() == ROWS and torch.equal(epoch(loader), first) and reads()
+    assert torch.equal(epoch(loader), first) and 0 < reads() < ROWS
     assert sum(found.st_size for _, found in cache_folder.files()) <= 9000
 
 
@@ -274,7 +276,7 @@ def test_the_disk_outlives_a_loader_and_is_never_stale(reads, monkeypatch):
         return epoch(cached(Files(read), "disk"))
 
     first = fresh()
-    assert reads() == ROWS and torch.equal(fresh(), first) and reads() == 0
+    assert reads() == ROWS and torch.equal(fresh(), first) and reads() == 4  # one batch
     np.save("5.npy", pixels(99))
     assert torch.equal(fresh()[5], torch.tensor(pixels(99)))
     for factor in (2, 3):
@@ -305,7 +307,7 @@ def test_what_comes_from_another_program_is_not_kept_across_runs():
     read = lambda row: int(subprocess.check_output(["cat", "value"]))
     for value in (1, 2):
         Path("value").write_text(str(value))
-        with pytest.warns(AutotuneWarning, match="not on disk"):
+        with pytest.warns(AutotuneWarning, match="not kept: it asks another program"):
             assert set(epoch(cached(Files(read), "disk")).tolist()) == {value}
 
 
@@ -317,7 +319,7 @@ def test_a_damaged_file_is_mended(damage, reads):
     data[3 if damage == "header" else found.st_size - 100] ^= 0xFF
     path.write_bytes(data[:-1000] if damage == "cut" else data)
     assert torch.equal(epoch(cached(Files(logged), "disk")), first) and reads() > ROWS
-    assert torch.equal(epoch(cached(Files(logged), "disk")), first) and reads() == 0
+    assert torch.equal(epoch(cached(Files(logged), "disk")), first) and reads() == 4
 
 
 def test_loading_runs_no_code():

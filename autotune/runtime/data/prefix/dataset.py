@@ -10,8 +10,8 @@ from typing import Any
 from torch.utils.data import Dataset, Subset, default_collate, get_worker_info
 
 from autotune import _torch
-from autotune.errors import Cause, Reason
-from autotune.runtime.data import observed, reads, witness
+from autotune.errors import Cause
+from autotune.runtime.data import generators, observed, reads, witness
 from autotune.runtime.data.prefix import homes
 from autotune.runtime.data.prefix.memo import MISSING, Memo, Site, key_of, using
 from autotune.runtime.data.prefix.readers import intercepting
@@ -187,9 +187,17 @@ class Prefixed(Dataset[Any]):
         return samples
 
     def _is_given_up(self, whole: Site) -> bool:
+        """Has any process, or an earlier run, found that whole samples must not be kept?"""
         key = key_of(_NOT_WHOLE, whole.digest)
-        places = self.memo.memory.records, self.memo.records(whole)
-        return any(records.get(key) is not None for records in places)
+        for records in (self.memo.memory.records, self.memo.records(whole)):
+            if (problem := records.get(key)) is not None:
+                self._say(whole, problem.decode())
+                return True
+        return False
+
+    def _say(self, whole: Site, problem: str) -> None:
+        if problem and get_worker_info() is None:
+            self.memo.say(f"Whole samples of `{whole.label}` are not kept: {problem}.")
 
     def _give_up(self, whole: Site, problem: str) -> None:
         """Kept samples that are out of date are made anew by the next run."""
@@ -198,9 +206,11 @@ class Prefixed(Dataset[Any]):
         if problem in (witness.DIFFERS, _UNSTAMPED) and records is not self.memo.memory.records:
             homes.path_of(whole.label, whole.digest).unlink(missing_ok=True)
             records = self.memo.memory.records
-        records.put(key_of(_NOT_WHOLE, whole.digest), [])
-        if not isinstance(problem, Reason) or problem.cause is not Cause.RANDOM_DATASET:
-            self.memo.say(f"Whole samples of `{whole.label}` are not kept: {problem}.")
+        cause = getattr(problem, "cause", None)
+        if problem is generators.OWN or cause is Cause.RANDOM_DATASET:
+            problem = ""  # no news: this cache is for random datasets
+        records.put(key_of(_NOT_WHOLE, whole.digest), [problem.encode()])
+        self._say(whole, problem)
 
     def _is_steady(self, whole: Site) -> bool:
         """Has all the reading of this process left the dataset as it was?"""

@@ -145,7 +145,7 @@ class Memo:
         with (
             using(None),
             observed.observing(own, has_handles) as seen,
-            effects.watching() as writes,
+            effects.watching(counts_bytes=False) as writes,
         ):
             value = compute()
         if seen.drew or (code and code.changed_its_objects()):
