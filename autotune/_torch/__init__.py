@@ -8,7 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode  # where PyTorch's do
 
 from autotune._torch.autograd import (
     accumulator_hooks,
+    assert_on_device,
     have_gradient_hooks,
+    is_every_step_watched,
     is_higher_order,
     is_observed,
     result_shapes,
@@ -47,6 +49,7 @@ __all__ = [
     "PREPARES_STEP",
     "TorchDispatchMode",
     "accumulator_hooks",
+    "assert_on_device",
     "before_each_group",
     "cpu_precisions",
     "default_store",
@@ -56,6 +59,7 @@ __all__ = [
     "has_step_hooks",
     "have_gradient_hooks",
     "inner_schedulers",
+    "is_every_step_watched",
     "is_higher_order",
     "is_observed",
     "is_torchs",

@@ -14,6 +14,18 @@ _later_hooks = attrgetter("_post_accumulate_grad_hooks")
 without_autocast: Any = getattr(torch._C, "_DisableAutocast", None)
 # As `torch.no_grad`, in a fifth of the time.
 without_autograd = getattr(torch._C, "_AutoDispatchBelowAutograd", torch.no_grad)
+assert_on_device: Any = getattr(torch, "_assert_async", None)
+_GLOBAL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+_global_hooks = attrgetter(*(f"_global_{name}" for name in _GLOBAL_HOOKS))
+
+
+def is_every_step_watched() -> bool:
+    """Return whether a hook on all modules, a dispatch mode or anomaly detection is on."""
+    return (
+        any(_global_hooks(torch.nn.modules.module))
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch.is_anomaly_enabled()
+    )
 
 
 def version(tensor: Tensor) -> int:
@@ -106,6 +118,9 @@ GROUP = Group(
         "torch:Tensor._backward_hooks",
         "torch:Tensor._post_accumulate_grad_hooks",
         "torch._C:_DisableAutocast",
+        "torch._C:_len_torch_dispatch_stack",
+        "torch:_assert_async",
+        *(f"torch.nn.modules.module:_global_{name}" for name in _GLOBAL_HOOKS),
         "torch._ops:HigherOrderOperator",
     ),
     lambda: counts_changes() and _sees_every_kind_of_hook(),

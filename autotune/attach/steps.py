@@ -35,7 +35,7 @@ class Steps:
         self._kept: dict[Hashable, dict[Region, Replay]] = {}
         self._replays: dict[Region, Replay] = {}
         self._pending: Pending | None = None
-        self._inside = False
+        self._inside = self._has_replayed = False
         self.compiler: Compiler | None = None
         self.when_to_compile: Callable[[], When] = lambda: "now"
         self.script_casts = False
@@ -127,7 +127,7 @@ class Steps:
         if replayed is None:
             region.on = not replay.stopped
             return None
-        self._pending = replayed[2]
+        self._pending, self._has_replayed = replayed[2], True
         return [replayed[1]]
 
     def _patch_backward(self, patches: Patches) -> None:
@@ -164,5 +164,14 @@ class Steps:
                 return of_any(tensors, *arguments, **named)
             return timed(of_any, tensors, arguments, named)
 
+        def grad(outputs: Any, inputs: Any, *arguments: Any, **named: Any) -> Any:
+            if is_compiling() or not self._has_replayed:
+                return of_some(outputs, inputs, *arguments, **named)
+            from autotune.runtime.capture import gradients
+
+            return gradients.grad(of_some, outputs, inputs, *arguments, **named)
+
+        of_some = torch.autograd.grad
+        patches.replace(torch.autograd, "grad", grad)
         patches.replace(Tensor, "backward", backward)
         patches.replace(torch.autograd, "backward", autograd_backward)

@@ -1,16 +1,20 @@
 """A replay computes its gradients early. This hands them over as `backward` would have."""
 
+import inspect
 import weakref
 from collections.abc import Container, Sequence
 from functools import partial
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from autotune import _torch
 from autotune.runtime import process
+
+_needs_gradient = attrgetter("requires_grad")
 
 
 class Delivery:
@@ -60,6 +64,11 @@ class Pending:
         gradients, self.gradients, inputs = self.gradients, None, self._inputs
         assert gradients is not None
         owners = list(map(inputs.__getitem__, self._recording.owners))
+        if not all(map(_needs_gradient, owners)):  # frozen since the forward pass
+            gradients = [each for owner, each in zip(owners, gradients) if owner.requires_grad]
+            owners = [owner for owner in owners if owner.requires_grad]
+            torch.autograd.backward(owners, [each.clone() for each in gradients])
+            return
         if not self._recording.delivery.is_direct(owners):
             torch.autograd.backward(
                 owners, [g.clone() for g in gradients] if self.static else gradients
@@ -103,9 +112,9 @@ class Pending:
             return [found.get(index) for index in recording.trained]
         return self._recompute(given)
 
-    def _recompute(self, given: dict[int, Tensor]) -> Sequence[Tensor | None]:
-        """For any other backward pass, the graph runs again eagerly, with the same draws."""
-        recording, higher_order = self._recording, torch.is_grad_enabled()
+    def _outputs_anew(self) -> tuple[Sequence[Tensor], list[Tensor]]:
+        """Run the graph again eagerly, with the same draws. Returns its results and its inputs."""
+        recording = self._recording
         recording.recomputed = True
         with torch.enable_grad(), process.same_generators(self._device), recording.precision():
             # Aliases, so that the tensors' own hooks run once, when autograd reaches them.
@@ -114,17 +123,44 @@ class Pending:
                 inputs[index] = before.clone().requires_grad_(self._inputs[index].requires_grad)
             if self._random:
                 process.set_generator_states(self._random, self._device)
-            outputs = recording.graph(*inputs)
+            return recording.graph(*inputs), inputs
+
+    def gradients_of_results(
+        self, incoming: Sequence[Tensor | None], places: list[int], create_graph: bool
+    ) -> Sequence[Tensor | None]:
+        """Of the results at `places`, given what flows into each result from outside."""
+        pairs = zip(self._recording.differentiable, incoming)
+        given = {index: each for index, each in pairs if each is not None}
+        if not given:
+            return [None] * len(places)
+        outputs = self._outputs_anew()[0]
+        return torch.autograd.grad(
+            [outputs[index] for index in given],
+            [outputs[place] for place in places],
+            list(given.values()),
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+
+    def edges(self, node: Any) -> list[GradientEdge]:
+        return [GradientEdge(node, index) for index in self._recording.differentiable]
+
+    def _recompute(self, given: dict[int, Tensor]) -> Sequence[Tensor | None]:
+        """For any backward pass but the plain one."""
+        recording, higher_order = self._recording, torch.is_grad_enabled()
+        outputs, inputs = self._outputs_anew()
         while self._hooks:
             index, hook = self._hooks.popitem()
             outputs[index].register_hook(hook)
-        return torch.autograd.grad(
+        trained = [index for index in recording.trained if inputs[index].requires_grad]
+        found = torch.autograd.grad(
             [outputs[index] for index in given],
-            [inputs[index] for index in recording.trained],
+            [inputs[index] for index in trained],
             list(given.values()),
             create_graph=higher_order,
             allow_unused=True,
         )
+        return list(map(dict(zip(trained, found)).get, recording.trained))
 
 
 class _Attached(torch.autograd.Function):
@@ -139,3 +175,45 @@ class _Attached(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *incoming: Tensor | None) -> Any:
         return None, *context.pending.backward(incoming)
+
+
+def _pending_of(tensor: Any) -> Pending | None:
+    pending = getattr(getattr(tensor, "grad_fn", None), "pending", None)
+    return pending if isinstance(pending, Pending) else None
+
+
+def grad(plain: Any, outputs: Any, inputs: Any, *arguments: Any, **named: Any) -> Any:
+    """As `torch.autograd.grad`, which is `plain`, but `inputs` may be results of a replay.
+
+    To autograd those all come from one node, so it would find no path from one to another.
+    """
+    wanted = [inputs] if isinstance(inputs, Tensor) else inputs
+    if not isinstance(wanted, list | tuple) or not any(map(_pending_of, wanted)):
+        return plain(outputs, inputs, *arguments, **named)
+    options = inspect.signature(plain).bind(outputs, inputs, *arguments, **named).arguments
+    materializes = options.pop("materialize_grads", False)
+    allows_unused = options.pop("allow_unused", None) or materializes
+    nodes = {tensor.grad_fn: pending for tensor in wanted if (pending := _pending_of(tensor))}
+    others = [tensor for tensor in wanted if not _pending_of(tensor)]
+    edges = [edge for node, pending in nodes.items() for edge in pending.edges(node)]
+    flows = iter(plain(**{**options, "inputs": [*others, *edges]}, allow_unused=True))
+    found = {id(tensor): next(flows) for tensor in others}
+    for node, pending in nodes.items():
+        incoming = [next(flows) for _ in pending.edges(node)]
+        results = [tensor for tensor in wanted if getattr(tensor, "grad_fn", None) is node]
+        places = [tensor.output_nr for tensor in results]
+        gradients = pending.gradients_of_results(
+            incoming, places, options.get("create_graph", False)
+        )
+        found.update(zip(map(id, results), gradients))
+    if not allows_unused and any(each is None for each in found.values()):
+        raise RuntimeError(
+            "One of the differentiated Tensors appears to not have been used in the graph. "
+            "Set allow_unused=True if this is the desired behavior."
+        )
+    return tuple(
+        torch.zeros_like(tensor)
+        if materializes and found[id(tensor)] is None
+        else found[id(tensor)]
+        for tensor in wanted
+    )

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from autotune import _torch
 from autotune.runtime import process
-from autotune.runtime.capture import kernels, refusals
+from autotune.runtime.capture import custom_backward, kernels, refusals, value_checks
 from autotune.runtime.capture.background import Compiler, NotYet
 from autotune.runtime.capture.cuda_graphs import Captured, Graphs
 from autotune.runtime.capture.gradients import Delivery, Pending
@@ -85,6 +85,11 @@ def _casts_to_fp16(graph: GraphModule) -> bool:
     return any(getattr(each, "dtype", None) is torch.float16 for each in values)
 
 
+def _has_custom_backward(graph: GraphModule) -> bool:
+    names = (getattr(node.target, "__name__", "") for node in refusals.nodes(graph))
+    return "autograd_function_apply" in names
+
+
 class Recording:
     """Dynamo's code calls it in place of the graph. It leaves the gradients in `pending`."""
 
@@ -109,6 +114,11 @@ class Recording:
         kind = self._device.type
         if attaches and _casts_to_fp16(graph):
             raise Unrecordable("your fp16 gradients must be scaled before they are computed")
+        if attaches and _has_custom_backward(graph) and (name := custom_backward.reading_outside()):
+            raise Unrecordable(
+                f"`{name}.backward` reads a value that the script may set after the loss. "
+                "Pass the value to `forward`, and keep it on `ctx`"
+            )
         self._variant, self._compiler = variant, compiler
         self._forward = variant.of(graph, self._device) if variant else graph
         self._traced: tuple[GraphModule, str] | None = None
@@ -151,7 +161,7 @@ class Recording:
         if self._mode != "none":
             if self._traced is None:
                 with _fresh_casts():
-                    graph = kernels.trace(self._joint, inputs)
+                    graph = kernels.trace(value_checks.with_flag(self._joint, self._device), inputs)
                 self._traced = graph, kernels.key_of(graph, inputs, self._mode)
             self._compiler.wait_for(self._traced[0], inputs, self._mode, self._traced[1])
         rewind = _Rewind(inputs, self._device)
@@ -207,7 +217,9 @@ class Recording:
         self._function: Any = self._joint
         if self._traced:
             graph, key = self._traced
-            self._function = kernels.build(graph, inputs, self._mode, key)
+            self._function = value_checks.heeding_flag(
+                kernels.build(graph, inputs, self._mode, key)
+            )
         if self._graphs is None:
             return self._function
         self._copied = {i for i, seen in enumerate(self._seen) if seen() is not given[i]}
@@ -253,7 +265,12 @@ class Recording:
         if static or self._run is None:
             self._prepare(inputs)
         pending = self.pending = Pending(self, inputs, self._attaches)
-        results = self._run(*inputs)
+        try:
+            results = self._run(*inputs)
+        except value_checks.InvalidValues:
+            if self._attaches:
+                pending.undo()
+            raise
         outputs, gradients = results[: self.count], list(results[self.count :])
         for place in self._relaid:
             gradients[place] = torch.empty_like(inputs[self.owners[place]]).copy_(gradients[place])

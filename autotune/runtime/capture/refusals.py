@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from autotune.errors import Cause, Reason
-from autotune.runtime import source, tree
+from autotune.runtime import guest, source, tree
 
 Lines = list[tuple[str, int]]  # files and line numbers, from the innermost call outwards
 A_VALUE = "a value that the step reads"
@@ -55,6 +55,7 @@ def at(node: Node, fact: str, remedy: str) -> Unrecordable:
 
 
 def from_dynamo(error: Exception) -> Unrecordable:
+    guest.reraise_signal(error)
     stack = getattr(error, "real_stack", None) or ()
     lines = [(frame.filename, frame.lineno) for frame in reversed(stack)]
     what = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
@@ -63,6 +64,7 @@ def from_dynamo(error: Exception) -> Unrecordable:
 
 def from_failure(error: Exception) -> Unrecordable:
     """Of the compiler, or of a recording's first run."""
+    guest.reraise_signal(error)
     causes = (error, getattr(error, "inner_exception", None), error.__cause__, error.__context__)
     if any(type(cause).__name__ == "InvalidCxxCompiler" for cause in causes):
         return Unrecordable(

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
+from autotune import _torch
 from autotune.errors import Cause, Reason, warn
 from autotune.runtime import tree
 from autotune.runtime.capture.background import Compiler, NotYet
@@ -11,6 +12,7 @@ from autotune.runtime.capture.cuda_graphs import Graphs
 from autotune.runtime.capture.gradients import Pending
 from autotune.runtime.capture.recording import Recording
 from autotune.runtime.capture.refusals import Unrecordable, from_failure
+from autotune.runtime.capture.value_checks import InvalidValues
 from autotune.runtime.capture.variant import Variant
 
 _MOST_RECORDINGS = 8
@@ -18,6 +20,10 @@ _MOST_SHAPES = 256
 _FIRST_AFTER, _BACK_OFF = 2, 4  # misses before a recording, and how that grows with each one
 _RARE = 0.1  # of the steps: a shape that is rarer, such as an epoch's last batch, stays eager
 _UNSETTLED, _UNSETTLED_SHAPES = 6, 64  # misses in a row that deserve a warning
+_WATCHED = (
+    "The step runs as written for as long as a hook on all modules, a dispatch mode or anomaly "
+    "detection is on: a replay would hide its operations from them."
+)
 
 
 class Replay:
@@ -47,6 +53,7 @@ class Replay:
         self._calls = self._in_a_row = 0
         self._waited = 0  # steps for which the last recording held, but was not compiled yet
         self.stopped = self.waits = False  # for the compiler
+        self._was_watched = False
         self.recordings = self.replays = 0
         self.problem = ""
 
@@ -57,6 +64,11 @@ class Replay:
         if self.stopped:
             return None
         self._calls, self.waits = self._calls + 1, False
+        if _torch.is_every_step_watched():
+            if not self._was_watched:
+                self._was_watched = True
+                warn(_WATCHED)
+            return None
         if self._graphs and len(self._graphs) > _MOST_RECORDINGS:  # weights that moved add graphs
             self._clear()
         try:
@@ -69,6 +81,8 @@ class Replay:
             return None
         except Unrecordable as refusal:
             problem = refusal.reason
+        except InvalidValues:
+            return None
         except NotYet:
             self.waits, self._in_a_row = True, 0
             self._waited += 1
