@@ -84,6 +84,24 @@ def strict(is_users: Callable[[str], bool], **more: Any) -> Iterator[None]:
         wrappers.call_function = call_wrapper
 
 
+@contextmanager
+def noting_functions() -> Iterator[list[type]]:
+    """List each `torch.autograd.Function` that Dynamo traces within."""
+    variable: Any = torch._dynamo.variables.misc.AutogradFunctionVariable
+    call_apply = variable.call_apply
+    applied: list[type] = []
+
+    def note(function: Any, *arguments: Any, **named: Any) -> Any:
+        applied.append(function.fn_cls)
+        return call_apply(function, *arguments, **named)
+
+    variable.call_apply = note
+    try:
+        yield applied
+    finally:
+        variable.call_apply = call_apply
+
+
 def compile(function: Any, **options: Any) -> Any:
     """Call torch.compile, whose first call in a process would turn off distributions' checks."""
     validates = torch.distributions.Distribution._validate_args
@@ -193,6 +211,7 @@ GROUP = Group(
         "torch._dynamo.exc:unimplemented",
         "torch._dynamo.eval_frame:TorchPatcher.patch",
         "torch._dynamo.variables.misc:RandomVariable",
+        "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
         "torch._dynamo.variables.functions:WrapperUserFunctionVariable",
         "torch.distributions:Distribution._validate_args",
     ),

@@ -99,6 +99,7 @@ class _Batches:
         return getattr(vars(self).get("_batches"), name)
 
     def __next__(self) -> Any:
+        guest.reraise_swallowed()
         watched, began = self._watched, perf_counter()
         try:
             batch = next(self._batches)

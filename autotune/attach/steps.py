@@ -13,7 +13,7 @@ from autotune import _torch
 from autotune.attach.clock import Clock
 from autotune.attach.patches import Patches
 from autotune.attach.regions import Region
-from autotune.runtime import tree
+from autotune.runtime import guest, tree
 from autotune.settings import RECORDED, Settings
 
 if TYPE_CHECKING:  # they import the compiler, which a script may never need
@@ -136,6 +136,7 @@ class Steps:
         def timed(plain: Any, loss: Any, arguments: Any, named: Any) -> None:
             if self._inside or not (patches.active and clock.is_trainer()):
                 return plain(loss, *arguments, **named)
+            guest.reraise_swallowed()
             if clock.on_backward and isinstance(loss, Tensor):
                 clock.on_backward(loss)
             pending, self._pending, self._inside = self._pending, None, True

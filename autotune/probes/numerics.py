@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autotune._torch import dynamo
 from autotune.machine.usage import tree_bytes
 from autotune.probes.dataset import first_keys
 from autotune.probes.questions import CheckEdgeBatches, Compare, CompareUpdate
 from autotune.records import Usage, Verdict
 from autotune.runtime import distributed, tree
-from autotune.runtime.capture import dynamo
 from autotune.runtime.data import reads
 from autotune.runtime.step import layers
 from autotune.settings import Settings

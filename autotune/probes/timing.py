@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.utils.data import Subset
 
+from autotune._torch import dynamo
 from autotune.errors import Rejected
 from autotune.machine.usage import Meter
 from autotune.probes.questions import SplitTime, Time
 from autotune.probes.stopwatch import BriefStopwatch, Stopwatch
 from autotune.records import Split, Timing, Usage
 from autotune.runtime import distributed, process, tree
-from autotune.runtime.capture import dynamo
 from autotune.runtime.data.witness import READ_AGAIN_FIRST
 from autotune.runtime.laps import Laps
 from autotune.settings import LOADING, Settings

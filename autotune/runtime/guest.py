@@ -130,6 +130,31 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=guard.leave_in_child)
 
 
+_interruptions: list[
+    tuple[BaseException, list[FrameType]]
+] = []  # each with the frames that are ours
+
+
+def _our_frames(frame: FrameType | None) -> list[FrameType]:
+    """From `frame` out to the hook by which the script entered our code, if it did."""
+    frames: list[FrameType] = []
+    count = 0
+    while frame is not None and not source.is_users(frame.f_code.co_filename):
+        frames.append(frame)
+        if frame.f_code.co_filename.startswith(source.PACKAGE):
+            count = len(frames)
+        frame = frame.f_back
+    return frames[:count]
+
+
+def reraise_swallowed() -> None:
+    """Raise a handler's exception that started in a hook of ours and never left it."""
+    while _interruptions:
+        error, ours = _interruptions.pop()
+        if error.__traceback__ and error.__traceback__.tb_frame in ours:
+            raise error
+
+
 class _Watched:
     """One of the script's signal handlers. It runs at once, and only its exception may wait."""
 
@@ -140,8 +165,11 @@ class _Watched:
         try:
             self.handler(number, frame)
         except BaseException as error:
-            if not guard.hold(error, frame):
-                raise
+            if guard.hold(error, frame):
+                return
+            if ours := _our_frames(frame):
+                _interruptions.append((error, ours))
+            raise
 
 
 def _is_watchable(handler: Any) -> bool:

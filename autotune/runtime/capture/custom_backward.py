@@ -5,21 +5,14 @@ A replay runs it early, so it would miss what a script sets between the loss and
 
 import dis
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-import torch
-
 from autotune.runtime import source
+from autotune.runtime.capture.refusals import Unrecordable
 
 _FIXED_ON_CONTEXT = {"saved_tensors", "needs_input_grad"}
-
-
-def _subclasses(kind: type) -> Iterator[type]:
-    for each in kind.__subclasses__():
-        yield each
-        yield from _subclasses(each)
 
 
 def _is_users(function: Any) -> bool:
@@ -57,11 +50,13 @@ def _reads_outside(backward: types.FunctionType) -> bool:
     return False
 
 
-def reading_outside() -> str:
-    """The name of such a function of the user's, if there is one."""
-    for kind in _subclasses(torch.autograd.Function):
+def check(functions: Iterable[type]) -> None:
+    """Raise `Unrecordable` if one of these `torch.autograd.Function`s is such."""
+    for kind in functions:
         backward: Any = getattr(kind, "backward", None)
         backward = getattr(backward, "__wrapped__", backward)
         if _is_users(backward) and _reads_outside(backward):
-            return kind.__name__
-    return ""
+            raise Unrecordable(
+                f"`{kind.__name__}.backward` reads a value that the script may set after the loss. "
+                "Pass the value to `forward`, and keep it on `ctx`"
+            )

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from autotune import _torch
 from autotune.runtime import process
-from autotune.runtime.capture import custom_backward, kernels, refusals, value_checks
+from autotune.runtime.capture import kernels, refusals, value_checks
 from autotune.runtime.capture.background import Compiler, NotYet
 from autotune.runtime.capture.cuda_graphs import Captured, Graphs
 from autotune.runtime.capture.gradients import Delivery, Pending
@@ -85,11 +85,6 @@ def _casts_to_fp16(graph: GraphModule) -> bool:
     return any(getattr(each, "dtype", None) is torch.float16 for each in values)
 
 
-def _has_custom_backward(graph: GraphModule) -> bool:
-    names = (getattr(node.target, "__name__", "") for node in refusals.nodes(graph))
-    return "autograd_function_apply" in names
-
-
 class Recording:
     """Dynamo's code calls it in place of the graph. It leaves the gradients in `pending`."""
 
@@ -114,11 +109,6 @@ class Recording:
         kind = self._device.type
         if attaches and _casts_to_fp16(graph):
             raise Unrecordable("your fp16 gradients must be scaled before they are computed")
-        if attaches and _has_custom_backward(graph) and (name := custom_backward.reading_outside()):
-            raise Unrecordable(
-                f"`{name}.backward` reads a value that the script may set after the loss. "
-                "Pass the value to `forward`, and keep it on `ctx`"
-            )
         self._variant, self._compiler = variant, compiler
         self._forward = variant.of(graph, self._device) if variant else graph
         self._traced: tuple[GraphModule, str] | None = None

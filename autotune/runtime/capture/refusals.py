@@ -75,11 +75,7 @@ def from_failure(error: Exception) -> Unrecordable:
     return Unrecordable(f"{line} raised {type(error).__name__}: {message:.200}")
 
 
-def changing(failed: Any, where: re.Match[str] | None) -> str:
-    stack = getattr(failed, "user_stack", None) or ()
-    lines = [(frame.filename, frame.lineno) for frame in reversed(stack)]
-    if not lines and where:
-        lines = [(where[1], int(where[2]))]
+def changing(lines: Lines) -> str:
     line = source.blame(lines)
     return f"a value that {line} reads" if line else A_VALUE
 

@@ -7,6 +7,7 @@ from typing import Any
 from autotune import _torch
 from autotune.errors import Cause, Reason, warn
 from autotune.runtime import tree
+from autotune.runtime.capture import custom_backward
 from autotune.runtime.capture.background import Compiler, NotYet
 from autotune.runtime.capture.cuda_graphs import Graphs
 from autotune.runtime.capture.gradients import Pending
@@ -126,7 +127,10 @@ class Replay:
 
         if len(self._guarded) >= _MOST_RECORDINGS:
             self._clear()
-        self._guarded.insert(0, Guarded(function, arguments, self._backend))
+        guarded = Guarded(function, arguments, self._backend)
+        if self._attaches:  # the script's own code then runs between the loss and `backward`
+            custom_backward.check(guarded.functions)
+        self._guarded.insert(0, guarded)
         self.recordings += 1
         self._latest, self._in_a_row, self._waited = shapes, 0, 0
         del self._misses[shapes]

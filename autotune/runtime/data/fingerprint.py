@@ -318,7 +318,8 @@ class Fingerprint:
             return item.name, contents.stamp(item.file.filename)
         if library == "pyarrow" and name not in _HANDLE_NAMES and not self._exact:
             return [id(item)]  # immutable
-        if isinstance(item, (*_FILES, socket.socket)) or name in _HANDLE_NAMES:
+        is_named_as_handle = name in _HANDLE_NAMES and not _is_users(kind)
+        if isinstance(item, (*_FILES, socket.socket)) or is_named_as_handle:
             return self._handle(item)
         if self._exact and library == "functools" and getattr(item, "cache_info", None):
             if _is_users(item.__wrapped__):

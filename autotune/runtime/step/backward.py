@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autotune.errors import ConfigError, warn
-from autotune.runtime import tree
+from autotune.runtime import source, tree
 from autotune.runtime.capture import kernels, refusals
 from autotune.runtime.capture.replay import Replay
 from autotune.runtime.process import autocast_arguments, device_of
@@ -116,12 +116,12 @@ class Backward:
         if records and (settings.cuda_graph or settings.compile == "traced"):
             self.replay = Replay(settings.compile, settings.cuda_graph)
         if settings.compile in ("default", "max-autotune"):
-            from autotune.runtime.capture import dynamo
+            from autotune._torch import dynamo
 
             compiled = dynamo.compile(
                 dynamo.own_copy(_call), options=kernels.options(settings.compile)
             )
-            self._compiled = partial(dynamo.strict()(compiled), step)
+            self._compiled = partial(dynamo.strict(source.is_users)(compiled), step)
 
     @property
     def problem(self) -> str:
@@ -159,7 +159,7 @@ class Backward:
         return scaled / scale
 
     def _run_compiled(self, arguments: tuple[Any, ...]) -> Any:
-        from autotune.runtime.capture.dynamo import TorchDynamoException
+        from autotune._torch import dynamo
 
         size = tree.length(arguments[2])
         self._size = max(size, self._size)
@@ -167,7 +167,7 @@ class Backward:
             return self._run(*arguments)
         try:
             return self._run(self._compiled, *arguments[1:])
-        except TorchDynamoException as error:
+        except dynamo.failure_type() as error:
             problem = refusals.from_failure(error).reason
         output = self._run(*arguments)
         self._compiled, self._problem = None, problem

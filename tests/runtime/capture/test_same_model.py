@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from twins import adam, data, follows, mlp, mse, same_training, sgd
 
 import autotune
-from autotune.runtime.capture import dynamo
+from autotune._torch import dynamo
 
 pytestmark = pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
 
@@ -467,7 +467,7 @@ def test_torch_compile_sees_a_later_hook_and_our_options_stay_ours():
 
 
 def test_without_the_private_entry_points_it_goes_through_torch_compile(recorder, monkeypatch):
-    monkeypatch.setattr(dynamo, "_find_entries", None)
+    monkeypatch.setattr(dynamo.Entry, "of", lambda *_: None)
     (step,) = same_training(follows(lambda m, b: mse(m, b) * CFG.weight, anneal), recorder)
     assert step.replay.recordings == 2 and step.replay.replays > 10
 
