@@ -18,7 +18,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import autotune
 from autotune import tuned
-from autotune.tuned import Measured
 
 pytestmark = pytest.mark.slow
 
@@ -67,9 +66,8 @@ def test_a_copy_of_a_live_optimizer_keeps_its_groups_and_scales_them_all(workloa
 def test_load_or_search_searches_only_when_the_job_has_changed(tmp_path):
     path = tmp_path / "tuned.yaml"
     keys = {"model": mlp, "step": regress, "search": {**QUICK, "batch_size": 32}}
-    first = autotune.load_or_search(path, dataset=Rows, budget=1, **keys)
-    found = tuned.read(path)  # a busy machine may have confirmed nothing
-    found.model_copy(update={"measured": Measured(confirmed=True)}).save(path)
+    first = autotune.load_or_search(path, dataset=Rows, budget=40, **keys)
+    assert tuned.read(path).measured.confirmed
     saved = path.read_text()
     assert autotune.load_or_search(path, dataset=Rows, budget=5, **keys) == first
     assert path.read_text() == saved

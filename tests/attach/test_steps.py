@@ -4,7 +4,9 @@ import pytest
 import scripts
 import torch
 
+from autotune import AutotuneWarning
 from autotune.probes.script import timing
+from autotune.runtime.capture.recording import Recording
 
 # Each with whether its step is to be replayed.
 LOOPS = {
@@ -151,13 +153,35 @@ LOOPS = {
 
 @pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
 @pytest.mark.parametrize("name", LOOPS)
-def test_a_loop_trains_the_same_model(name, double):
+@pytest.mark.parametrize(
+    "recorded",
+    [{"cuda_graph": True}, pytest.param({"compile": "traced"}, marks=pytest.mark.slow)],
+    ids=["graph", "traced"],
+)
+def test_a_loop_trains_the_same_model(name, recorded, double):
     text, is_replayed = LOOPS[name]
-    with scripts.attached(cuda_graph=True, fused_optimizer=True, cache="memory") as seams:
+    with scripts.attached(**recorded, fused_optimizer=True, cache="memory") as seams:
         ours = scripts.run(text, outlined=True)
         replays = sum(replay.replays for replay in seams.steps.replays)
     scripts.assert_alike(ours, scripts.run(text))
-    assert replays or not is_replayed
+    assert bool(replays) == is_replayed
+
+
+@pytest.mark.parametrize("wrong", [0, -1], ids=["loss", "gradient"])
+def test_a_recording_that_computes_something_else_is_refused(wrong, double, monkeypatch):
+    joint = Recording._joint
+
+    def faulty(recording, *inputs):
+        results = joint(recording, *inputs)
+        results[wrong] = 1.5 * results[wrong]
+        return results
+
+    monkeypatch.setattr(Recording, "_joint", faulty)
+    text = LOOPS["at the top level"][0]
+    refused = pytest.warns(AutotuneWarning, match="did not give what eager PyTorch gives")
+    with scripts.attached(cuda_graph=True), refused:
+        ours = scripts.run(text, outlined=True)
+    scripts.assert_alike(ours, scripts.run(text))
 
 
 CONVOLUTION = """

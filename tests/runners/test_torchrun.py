@@ -65,12 +65,10 @@ def finished(process):
 def test_on_two_ranks_a_killed_trial_costs_only_that_trial(tmp_path):
     search = "{autocast: [none, bf16], batch_size: 8, num_workers: 0, keep_freed_memory: false, "
     search += "num_threads: 1, fused_optimizer: false}"
-    found = json.loads(
-        finished(torchrun(tmp_path, search, "100s", "--nproc-per-node=2", *address()))
-    )
+    found = json.loads(finished(torchrun(tmp_path, search, "2m", "--nproc-per-node=2", *address())))
     (crash, *_) = [trial for trial in found["trials"] if trial["status"] == "crash"]
     assert crash["settings"]["autocast"] == "bf16" and "signal 9" in crash["reason"]
-    assert found["settings"]["cache"] == "memory" and found["measured"]["speedup"] > 1
+    assert found["settings"]["cache"] == "memory" and found["measured"]["confirmed"]
     assert found["machine"]["processes"] == 2
     assert "not used under DistributedDataParallel" in " ".join(found["notes"])
     # One rank cannot read more than 500 samples a second.

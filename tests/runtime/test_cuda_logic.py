@@ -47,7 +47,7 @@ def test_a_failed_capture_is_released(double, monkeypatch):
     released = []
     monkeypatch.setattr(GraphDouble, "capturing", lambda _: 1 / 0)
     monkeypatch.setattr(GraphDouble, "release", lambda graph: released.append(graph))
-    (step,) = same_training(follows(mse), double)
+    (step,) = same_training(follows(mse), double, replays=False)
     assert len(released) == 1 and step.problem.cause is Cause.FAILED_CAPTURE
 
 
@@ -86,7 +86,7 @@ def test_a_cpu_tensor_and_rnn_dropout_run_eagerly_on_a_gpu():
         counter = torch.zeros((), device="cpu")
         return follows(lambda m, b: mse(m, b) / counter.add_(1))(make)
 
-    assert "on the CPU" in same_training(script, CUDA)[0].problem
+    assert "on the CPU" in same_training(script, CUDA, replays=False)[0].problem
     model = Recurrent(4, 8, 2, dropout=0.5)
     step = autotune.make_step(model, adam(model), CUDA, step=mse)
     with pytest.warns(AutotuneWarning, match="dropout inside an RNN"):

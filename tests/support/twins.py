@@ -91,8 +91,11 @@ def plain_step(model, optimizer, settings, *, step, clip_norm=None):
     return train
 
 
-def same_training(script, settings, tolerance=1e-4):
-    """`script(make)` trains with `make(model, optimizer, step)`. Returns the tuned steps."""
+def same_training(script, settings, tolerance=1e-4, replays=True):
+    """`script(make)` trains with `make(model, optimizer, step)`. Returns the tuned steps.
+
+    Settings that record must replay a step, or none if `replays` is False. None allows either.
+    """
     results, steps = [], []
     for build in (plain_step, autotune.make_step):
 
@@ -108,4 +111,6 @@ def same_training(script, settings, tolerance=1e-4):
         ):
             results.append(flat([script(make), torch.rand(1), random.random(), np.random.rand()]))
     torch.testing.assert_close(results[1], results[0], atol=tolerance, rtol=0, equal_nan=True)
+    if replays is not None and (settings.cuda_graph or settings.compile == "traced"):
+        assert any(step.replay and step.replay.replays for step in steps) == replays
     return steps

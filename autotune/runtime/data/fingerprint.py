@@ -30,7 +30,7 @@ import xxhash
 
 from autotune import _torch
 from autotune.runtime import source
-from autotune.runtime.data import contents, generators
+from autotune.runtime.data import contents, generators, observed
 from autotune.runtime.data.additions import Addition, Namespace
 from autotune.runtime.data.aliases import Aliases
 from autotune.runtime.snapshot import Snapshot
@@ -77,6 +77,12 @@ def _is_users(item: Any) -> bool:
     if module is None and not file:
         return True
     return name == "__main__" or bool(file and source.is_users(file))
+
+
+def _exporters(kind: type) -> list[str]:
+    """A class that is written in Rust may not say which library it is from."""
+    modules = ((name, sys.modules.get(name)) for name in observed.QUIET_READERS)
+    return [name for name, module in modules if module and vars(module).get(kind.__name__) is kind]
 
 
 def _is_record(kind: type) -> bool:
@@ -399,6 +405,8 @@ class Fingerprint:
             self._by_name.append((item.__name__, vars(item)))
             return [item.__name__]
         if isinstance(item, type):
+            if not self._exact and item.__module__ == "builtins":
+                self.libraries.update(_exporters(item))
             return self._class(item)
         if item.__code__.co_filename.startswith(source.PACKAGE) and hasattr(item, "__wrapped__"):
             return [item.__wrapped__]  # one of ours, in its place

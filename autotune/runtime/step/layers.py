@@ -1,22 +1,41 @@
 """What a model's layers mean for the settings."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+_CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 RNN_IN_BF16 = "under bf16, cuDNN runs an RNN in fp16, with no gradient scaler"
 
 
 def use_channels_last(model: nn.Module) -> None:
     """A convolution follows its weight's layout, so batches need no converting."""
+    for module in model.modules():
+        if isinstance(module, _CONVOLUTIONS) and torch.nn.parameter.is_lazy(module.weight):
+            _once_it_has_weights(module)
+        elif isinstance(module, _CONVOLUTIONS):
+            _to_channels_last(module.weight)
+
+
+def _to_channels_last(weight: Tensor) -> None:
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    for weight in convolution_weights(model):
-        weight.data = weight.data.to(memory_format=formats[weight.dim()])
+    weight.data = weight.data.to(memory_format=formats[weight.dim()])
+
+
+def _once_it_has_weights(module: Any) -> None:
+    """A lazy module makes them in a hook of its own, which runs before this one."""
+
+    def convert(module: Any, _: Any) -> None:
+        handle.remove()
+        _to_channels_last(module.weight)
+
+    handle = module.register_forward_pre_hook(convert)
 
 
 def convolution_weights(model: nn.Module) -> list[Tensor]:
-    kinds = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-    return [module.weight for module in model.modules() if isinstance(module, kinds)]
+    return [module.weight for module in model.modules() if isinstance(module, _CONVOLUTIONS)]
 
 
 def has_rnn(model: nn.Module) -> bool:

@@ -87,7 +87,9 @@ def check(recorder, layers, terms, changes, accumulate, fused):
             [0] if run.outside.grad is None else run.outside.grad,
         )
 
-    same_training(script, recorder.replace(accumulate=accumulate, fused_optimizer=fused), 1e-3)
+    same_training(
+        script, recorder.replace(accumulate=accumulate, fused_optimizer=fused), 1e-3, replays=None
+    )
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ class TwoPaths(nn.Module):
 
 
 def test_checkpointing_keeps_its_dropout_masks(recorder):
-    same_training(follows(mse, make_model=Checkpointed), recorder)
+    same_training(follows(mse, make_model=Checkpointed), recorder, replays=False)
 
 
 def test_a_second_optimizer_gets_its_gradients(recorder):
@@ -183,7 +183,7 @@ def test_an_iterator_keeps_advancing(recorder):
             train(batch)
         return model
 
-    same_training(script, recorder)
+    same_training(script, recorder, replays=False)
 
 
 def test_a_tensor_built_from_tensors_stays_live(recorder):
@@ -202,7 +202,9 @@ def test_split_points_stay_live(recorder):
         return sum(part.mean().square() for part in parts)
 
     same_training(
-        follows(step, batches=lambda: [[*b, torch.randint(1, 15, (1,))] for b in data()]), recorder
+        follows(step, batches=lambda: [[*b, torch.randint(1, 15, (1,))] for b in data()]),
+        recorder,
+        replays=False,
     )
 
 
@@ -239,7 +241,7 @@ def test_seeding_inside_the_step_is_kept(recorder):
             noise = torch.randn(16, 4)
         return mse(model, [batch[0] + noise, batch[1]])
 
-    same_training(follows(step), recorder)
+    same_training(follows(step), recorder, replays=False)
 
 
 def test_recording_adds_no_update_to_a_teacher(recorder):
@@ -255,7 +257,9 @@ def test_each_parameter_has_a_gradient_of_its_own(recorder):
 def test_a_sparse_matrix_is_no_obstacle(recorder):
     adjacency = torch.eye(16).to_sparse_csr()
     same_training(
-        follows(lambda model, batch: mse(model, [adjacency @ batch[0], batch[1]])), recorder
+        follows(lambda model, batch: mse(model, [adjacency @ batch[0], batch[1]])),
+        recorder,
+        replays=False,
     )
 
 
@@ -301,7 +305,9 @@ def test_a_value_in_a_custom_backward_pass_stays_live(recorder):
         Scaled.strength = 1.0 if index < 12 else -0.5
 
     same_training(
-        follows(lambda m, b: mse(lambda x: m[2](Scaled.apply(m[:2](x))), b), change), recorder
+        follows(lambda m, b: mse(lambda x: m[2](Scaled.apply(m[:2](x))), b), change),
+        recorder,
+        replays=None,
     )
 
 
@@ -363,12 +369,29 @@ SCRIPTS = {
         lambda m, b: (m[0].weight.data.clamp_(-0.2, 0.2), mse(m, b))[1]
     ),
 }
+RUN_AS_WRITTEN = {
+    "counter",
+    "cycle",
+    "gradient_penalty",
+    "hook_on_an_activation",
+    "list_iterator",
+    "memoised",
+    "numpy_draw",
+    "own_numpy_generator",
+    "own_python_generator",
+    "popping",
+    "python_branch",
+    "python_choice",
+    "python_shuffle",
+    "reentrant_checkpoint",
+    "seeded_from_the_batch",
+}
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_python_state_and_side_effects(recorder, name, monkeypatch):
     monkeypatch.setenv("LOSS_WEIGHT", "1")
-    same_training(SCRIPTS[name], recorder)
+    same_training(SCRIPTS[name], recorder, replays=name not in RUN_AS_WRITTEN)
 
 
 CHANGES = {
@@ -438,7 +461,7 @@ def test_the_remedy_for_distributions_works(recorder):
             -torch.distributions.Normal(m(b[0]), 1.0, **options).log_prob(b[1]).mean()
         )
 
-    (checked,) = same_training(follows(likelihood()), recorder)
+    (checked,) = same_training(follows(likelihood()), recorder, replays=False)
     assert "test_same_model.py" in checked.problem and "validate_args=False" in checked.problem
     (unchecked,) = same_training(follows(likelihood(validate_args=False)), recorder)
     assert not unchecked.problem and unchecked.replay.replays > 16

@@ -117,6 +117,26 @@ class ReadByAThread(LabelFiles):
             return pool.submit(super().__getitem__, row).result()
 
 
+class Mapped(Story):
+    """safetensors maps its file, and closes it before the read ends."""
+
+    def __init__(self):
+        self.open = pytest.importorskip("safetensors").safe_open
+        self.save(0)
+
+    def save(self, label):
+        labels = np.zeros(ROWS, int)
+        labels[RARE] = label
+        pytest.importorskip("safetensors.numpy").save_file({"y": labels}, "y.safetensors")
+
+    def __getitem__(self, row):
+        with self.open("y.safetensors", "np") as file:
+            return file.get_tensor("y")[row]
+
+    def edit(self):
+        self.save(1)
+
+
 class FileThatAppears(Story):
     def __init__(self):
         Path(f"{RARE}.flag").unlink(missing_ok=True)
@@ -269,6 +289,7 @@ STORIES = [
     Frame,
     LabelFiles,
     ReadByAThread,
+    Mapped,
     FileThatAppears,
     Database,
     Environment,

@@ -327,3 +327,14 @@ def test_fp16_steps_aside_for_a_tensor_that_the_optimizer_does_not_own():
         step(batch)
     regress(other, batch).backward()
     assert_close(model[0].bias.grad, other[0].bias.grad, atol=0.01, rtol=0.01)
+
+
+def test_channels_last_waits_for_a_lazy_convolution():
+    model = nn.Sequential(nn.LazyConv2d(4, 3), nn.Flatten())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    settings = Settings(channels_last=True)
+    train = make_step(model, optimizer, settings, step=lambda model, x: model(x).mean())
+    for _ in range(2):
+        train(torch.randn(2, 3, 5, 5))
+    assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
+    assert not model[0].weight.is_contiguous()
