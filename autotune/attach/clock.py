@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from autotune.runtime import forked
 from autotune.runtime.guest import guard
 
 PAUSE = 4.0  # times a usual step: one that takes longer holds evaluation, saving or a rollout
@@ -36,7 +37,9 @@ class Clock:
         self._last = self._usual_s = 0.0
 
     def is_trainer(self) -> bool:
-        return self.thread is None or self.thread == threading.get_ident()
+        if self.thread is None:
+            return not forked.is_copy
+        return self.thread == threading.get_ident()
 
     def change_pace(self) -> None:
         self._usual_s = 0.0

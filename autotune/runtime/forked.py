@@ -17,6 +17,7 @@ from autotune.errors import ignoring_warnings
 
 AVAILABLE = hasattr(os, "fork")
 _POLL_S = 0.005
+is_copy = False  # hooks must do nothing in one, or a check would start another, without end
 
 
 class Forked:
@@ -38,6 +39,8 @@ class Forked:
         if self._pid:
             return
         try:
+            global is_copy
+            is_copy = True
             gc.freeze()  # or collecting would copy every page that holds an object
             os.setsid()
             os.environ.pop("LOCAL_WORLD_SIZE", None)  # the copy is no rank

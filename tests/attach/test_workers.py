@@ -11,6 +11,8 @@ import scripts
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from autotune.runtime.forked import Forked
+
 pytestmark = pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
 ROWS = 48
 PERSISTENT = {"num_workers": 1, "persistent_workers": True}
@@ -43,6 +45,12 @@ def assert_as_written(script, **changes):
             results.append((script(), torch.rand(1).item()))
     assert results[0] == results[1]
     return " ".join(seams.loaders.problems.values())
+
+
+def test_the_copy_that_checks_a_dataset_is_never_taken_for_the_trainer():
+    with scripts.attached() as seams:
+        assert seams.clock.is_trainer()
+        assert Forked(seams.clock.is_trainer).result(60) is False
 
 
 def scales_in_place():
