@@ -37,6 +37,7 @@ _HIDDEN_DRAWS = (
     "it gives two values for one row from no generator that we can see, such as OpenCV's, "
     "and every worker might repeat its draws"
 )
+_LOADS_LAZILY = "its first read fills it in, which each new worker does anew"
 _USES_WORKERS_SEED = "it reads its worker's seed, which is new only when the worker is"
 
 
@@ -88,6 +89,10 @@ def _packed(sample: Any) -> bytes | None:
     return None
 
 
+def _first(problems: dict[str, Any]) -> str:
+    return next((problem for problem, found in problems.items() if found), "")
+
+
 def _randomness(dataset: Any, rows: list[Any]) -> tuple[bool, bool]:
     """Does reading seed a global generator? Does it vary though they all start from one state?"""
 
@@ -120,8 +125,10 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
     # The first read may open files or fill in attributes.
     open_before = file_positions().keys()
     watcher = witness.Witness(dataset)
+    unread = watcher.state
     with watcher.watching() as opening:
         first = opening.samples = next(samples(keys))
+    loads_lazily = not unread.matches(watcher.digest(), watcher.digest, only_opened=True)
     on_device = any(not tensor.is_cpu for tensor in tree.tensors(first))
     collate([first])
     roots = dataset, loader.collate_fn
@@ -181,7 +188,7 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
         _HIDDEN_DRAWS: is_hidden and not (is_explained or draws),
         witness.LENDS: lends,
     }
-    effect = next((problem for problem, found in effects.items() if found), "")
+    effect = _first(effects)
     names = reached.mentioned
     uses_seed = draws or "initial_seed" in names or {"get_worker_info", "seed"} <= names
 
@@ -216,8 +223,9 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
         largest_row=keys[sizes.index(max(sizes))] if ragged and keys else None,
         random=bool(drawn) or draws or (differs and not stateful),
         may_draw=draws or workload.stream or len(sizes) < len(dataset),
-        no_cache=next((cause for cause, found in causes.items() if found), unproven),
-        keeps_workers=effect or (_USES_WORKERS_SEED if uses_seed else ""),
+        no_cache=_first(causes) or unproven,
+        keeps_workers=effect
+        or _first({_USES_WORKERS_SEED: uses_seed, _LOADS_LAZILY: loads_lazily}),
         hot_lines=hot_lines,
         no_workers=no_workers,
         wrong_with_workers=getattr(no_workers, "cause", None) is Cause.WRONG_WITH_WORKERS,

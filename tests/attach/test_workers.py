@@ -108,7 +108,7 @@ def test_workers_that_load_a_file_as_they_start_are_not_kept_alive(tmp_path):
             seen += epochs(loader, 1)
         return seen
 
-    assert "changes its copy" in assert_as_written(script, **PERSISTENT)
+    assert "first read fills it in" in assert_as_written(script, **PERSISTENT)
 
 
 def test_workers_that_set_the_dataset_up_are_not_taken_away():

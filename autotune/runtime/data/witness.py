@@ -46,11 +46,11 @@ def lends(dataset: Any, batch: Any) -> bool:
 class Witness:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.state = self._digest()
+        self.state = self.digest()
         self._reads = 0
         self._due = 0.0
 
-    def _digest(self) -> Fingerprint:
+    def digest(self) -> Fingerprint:
         return Fingerprint(self.dataset, with_generators=False)
 
     def read(self, rows: Iterable[Any]) -> Reading:
@@ -108,11 +108,11 @@ class Witness:
         """
         began = time.monotonic()
         before = self.state
-        self.state = self._digest()
+        self.state = self.digest()
         self._due = began + _READING_PER_LOOK * (time.monotonic() - began)
         if self.state.unread:
             return Reason(f"it holds {self.state.unread}")
         if self.state.has_output:  # a write may stay in its buffer for as long as we watch
             return Reason("it can write to a file that is open", Cause.STATEFUL_DATASET)
-        is_same = before.matches(self.state, self._digest, only_opened=self._reads > 1)
+        is_same = before.matches(self.state, self.digest, only_opened=self._reads > 1)
         return "" if is_same else STATEFUL
