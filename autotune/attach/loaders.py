@@ -24,6 +24,7 @@ from autotune.settings import LOADING, WORKERS, Settings
 # A loop may make or change a dataset for every round. Checks of those may take this long in all.
 _CHECKING_S, _CHECKING_SHARE = 5.0, 0.1
 _TOO_MANY = "the script makes new datasets faster than they can be checked"
+_OUTDATED = "the script changed its dataset, which its own persistent workers would never see"
 Vet = Callable[[Any, bool], DataFacts]  # given a loader, and whether to try workers on it
 
 
@@ -114,14 +115,20 @@ class _Batches:
         if not self._first and watched.trains:
             self._seam.clock.data_s += took_s
         elif self._first:
-            watched.start_s, self._first = self._start_s + took_s, False
-            self._seam.starts_s += watched.start_s
-            if not self._seam.clock.steps and torch.is_grad_enabled():
-                self._seam.first_trained = watched
-            if watched.collate_fn is default_collate and not watched.shapes:
-                floats = (t for t in tree.tensors(batch) if t.is_floating_point())
-                watched.shapes = [list(t.shape[1:]) for t in floats]
+            self._first = False
+            with guest.guard:
+                self._note_start(batch, took_s)
         return batch
+
+    def _note_start(self, batch: Any, took_s: float) -> None:
+        watched = self._watched
+        watched.start_s = self._start_s + took_s
+        self._seam.starts_s += watched.start_s
+        if not self._seam.clock.steps and torch.is_grad_enabled():
+            self._seam.first_trained = watched
+        if watched.collate_fn is default_collate and not watched.shapes:
+            floats = (t for t in tree.tensors(batch) if t.is_floating_point())
+            watched.shapes = [list(t.shape[1:]) for t in floats]
 
     def _recover(self, error: BaseException) -> bool:
         """Whether the batch is to be read again, as the script wrote it."""
@@ -153,17 +160,19 @@ class Loaders:
         self.problems: dict[str, str] = {}  # why the training loader did not get a setting
 
         def iterate(loader: DataLoader[Any]) -> Any:
-            if not (patches.active and clock.is_trainer()):
-                return _torch.iterate(loader)
-            watched = self._find(loader)
-            self._configure(watched)
-            timed = self.may_change or self.reads(watched)
-            return _Batches(self, watched, loader) if timed else _torch.iterate(loader)
+            timed = None
+            if patches.active and clock.is_trainer():
+                with guest.guard:
+                    watched = self._find(loader)
+                    self._configure(watched)
+                    timed = watched if self.may_change or self.reads(watched) else None
+            return _Batches(self, timed, loader) if timed else _torch.iterate(loader)
 
         def construct(loader: DataLoader[Any], *arguments: Any, **named: Any) -> None:
             plain(loader, *arguments, **named)
-            if source.is_users((caller := sys._getframe(1)).f_code.co_filename):
-                _made_at[loader] = source.place(caller.f_code.co_filename, caller.f_lineno)
+            with guest.guard:
+                if source.is_users((caller := sys._getframe(1)).f_code.co_filename):
+                    _made_at[loader] = source.place(caller.f_code.co_filename, caller.f_lineno)
 
         plain = DataLoader.__init__
         patches.replace(DataLoader, "__init__", construct)
@@ -207,7 +216,8 @@ class Loaders:
         return watched.facts[workers]
 
     def reads(self, watched: Watched) -> bool:
-        changed = watched.reader and watched.reader.settings != watched.own
+        reader = watched.reader
+        changed = reader and (reader.settings != watched.own or reader.holds_the_programs_copy)
         return watched.can_change and bool(self.may_change or changed)
 
     def configure(self, changes: dict[str, Any]) -> None:
@@ -219,6 +229,9 @@ class Loaders:
         loader = watched.loader()
         trains = watched.trains = self.trained_on in (None, watched.signature)
         if loader is None or not watched.can_change:
+            return
+        if watched.reader and watched.reader.is_outdated:
+            self.problems["num_workers"] = _OUTDATED
             return
         changes = {name: v for name, v in self._changes.items() if trains or name == "cache"}
         settings = watched.own.replace(**changes)

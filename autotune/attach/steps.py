@@ -28,6 +28,12 @@ def _casts() -> bool:
     return any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps")))
 
 
+def _is_debugged() -> bool:
+    """Return whether a breakpoint may be waiting in the script's own lines."""
+    monitoring = getattr(sys, "monitoring", None)  # from Python 3.12
+    return bool(sys.gettrace() or (monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID)))
+
+
 class Steps:
     def __init__(self, clock: Clock) -> None:
         self._clock, self._settings, self.patches = clock, Settings(), Patches()
@@ -107,11 +113,15 @@ class Steps:
         return Replay(settings.compile, settings.cuda_graph, True, variant, self.compiler)
 
     def _offered(self, region: Region, values: tuple[Any, ...]) -> list[Any] | None:
-        # Under a debugger, the script's own lines run.
-        if is_compiling() or sys.gettrace() or not torch.is_grad_enabled():
+        if is_compiling() or _is_debugged() or not torch.is_grad_enabled():
             return None
         if self._inside or not self._clock.is_trainer():
             return None
+        with guest.guard:
+            return self._replayed(region, values)
+        return None
+
+    def _replayed(self, region: Region, values: tuple[Any, ...]) -> list[Any] | None:
         if region.site.chosen is None:
             self._find_start(region, values)
             return None

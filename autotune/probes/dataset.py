@@ -187,6 +187,7 @@ def inspect(workload: Data, probe: InspectData) -> DataFacts:
         _RESEEDS: reseeds,
         _HIDDEN_DRAWS: is_hidden and not (is_explained or draws),
         witness.LENDS: lends,
+        f"it holds {reached.unread}": reached.unread,
     }
     effect = _first(effects)
     names = reached.mentioned

@@ -226,3 +226,37 @@ def test_a_loop_that_writes_to_its_batches_reaches_the_dataset():
         return records
 
     assert "its own objects" in assert_as_written(script, num_workers=1)
+
+
+class Scheduled(Rows):
+    stage = 0
+
+    def __getitem__(self, row):
+        return self.stage
+
+
+@pytest.mark.parametrize("changes", [{}, {"prefetch_factor": 4}, {"cache": "memory"}])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_scripts_own_workers_see_a_change_no_sooner_than_they_would(persistent, changes):
+    def script():
+        loader, seen = DataLoader(Scheduled(), 8, num_workers=1, persistent_workers=persistent), []
+        for _ in range(3):
+            for batch in loader:
+                loader.dataset.stage += 1
+                seen += batch.tolist()
+        return seen
+
+    assert_as_written(script, **changes)
+
+
+def test_a_dataset_that_cannot_be_looked_into_is_read_as_written():
+    class Locked:
+        def __getattribute__(self, name):
+            raise PermissionError(name)
+
+    def script():
+        dataset = Rows()
+        dataset.vault = Locked()
+        return epochs(DataLoader(dataset, 8))
+
+    assert "Locked" in assert_as_written(script, cache="memory", num_workers=1)

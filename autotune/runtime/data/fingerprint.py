@@ -33,6 +33,7 @@ from autotune.runtime import source
 from autotune.runtime.data import contents, generators, observed
 from autotune.runtime.data.additions import Addition, Namespace
 from autotune.runtime.data.aliases import Aliases
+from autotune.runtime.guest import reraise_signal
 from autotune.runtime.snapshot import Snapshot
 
 _MOST_MAPPED_BYTES = 2**30  # a larger map would be read from the disk for every digest
@@ -234,8 +235,13 @@ class Fingerprint:
             self._write(type(item).__qualname__)
             if self._aliases:
                 self._aliases.show(item)
-            for part in self._parts(item):
-                self._visit(part, depth + 1)
+            try:
+                for part in self._parts(item):
+                    self._visit(part, depth + 1)
+            except Exception as error:  # an object may refuse to be looked at in any way
+                reraise_signal(error)
+                self.unread = f"a {type(item).__name__}, which cannot be read ({error!r:.100})"
+                self.opaque.append(self.unread)
             self._write()
 
     def _parts(self, item: Any) -> Iterable[Any]:

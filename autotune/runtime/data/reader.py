@@ -71,6 +71,7 @@ class Reader:
         self.cache: Cache | None = None
         self.prefixed: Prefixed | None = None
         self.cache_problem = ""
+        self.is_outdated = False  # the program's persistent workers would not have seen a change
         self._fell_back = False  # from whole samples to remembered calls
         self._changes, self._refills = Changes(), 0
         self._sampler = SamplerWatch(source)
@@ -125,6 +126,15 @@ class Reader:
         return self.prefixed if wanted or (self._fell_back and self.settings.resident) else None
 
     @property
+    def _has_workers(self) -> bool:
+        return self._persistent is not None
+
+    @property
+    def holds_the_programs_copy(self) -> bool:
+        """Would new workers get a later copy of the dataset than the program's persistent ones?"""
+        return self.source.persistent_workers and (self.is_outdated or self._has_workers)
+
+    @property
     def is_filling(self) -> bool:
         cache, prefixed = self._active_cache, self._active_prefix
         if prefixed is not None:
@@ -173,6 +183,7 @@ class Reader:
     def read_from(self, source: DataLoader[Any]) -> None:
         """A new loader with the same dataset and collate function keeps the cache."""
         self.source, self._persistent, self._epochs = source, None, 0
+        self.is_outdated = False
         self._sampler = SamplerWatch(source)
 
     def __iter__(self) -> Iterator[Any]:
@@ -202,10 +213,12 @@ class Reader:
                 self._persistent = None
             generation, is_starting = self._generation, False
             # Once the loop has changed the dataset, only this process sees its next change in time.
-            here = has_changed and not self.source.num_workers
+            here = has_changed
             may_read_ahead = order is None or self._sampler.allows_workers
             follows_sampler = order and self.settings.num_workers and self._sampler.is_needed
             follows_dataset = order and (not here or self.cache or prefixed is not None)
+            if self.source.num_workers:  # those would keep their copies to the epoch's end
+                follows_dataset = False
             with closing(self._batches(order, seeds, here or not may_read_ahead)) as batches:
                 for samples, batch in batches:
                     self.delivered += samples
@@ -260,10 +273,13 @@ class Reader:
         if is_same and self._reads_live:
             return
         self._changes.look(root, not self.cache and bool(self.settings.num_workers))
-        changed = self._changes.changed or (cache is not None and not cache.is_current())
-        if changed or source.collate_fn is not self._collate:
+        changed = self._changes.changed or source.collate_fn is not self._collate
+        if changed and source.persistent_workers and self._epochs > 1:
+            self.is_outdated = True
+            changed = False
+        if changed or (cache is not None and not cache.is_current()):
             self._on_change()
-        elif cache and is_starting:
+        elif cache and is_starting and not self.is_outdated:
             try:
                 if cache.recheck():
                     self._changes.after_own_read()
