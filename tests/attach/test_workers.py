@@ -75,6 +75,16 @@ def test_a_cache_is_filled_by_the_scripts_own_workers():
     assert_as_written(scales_in_place, cache="memory")
 
 
+def test_persistent_workers_that_count_their_reads_are_never_started_again():
+    def script():
+        calls = []
+        dataset = Rows(lambda _: calls.append(1) or len(calls))
+        first, second, third = epochs(DataLoader(dataset, 8, **PERSISTENT))
+        return third[0] - second[0], second[0] - first[-1]
+
+    assert_as_written(script, cache="memory", num_workers=0)
+
+
 def seeds_by_row(row):
     torch.manual_seed(row)
     return torch.rand(1)

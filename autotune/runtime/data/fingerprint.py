@@ -217,6 +217,14 @@ class Fingerprint:
         self._hash.update(repr(parts).encode(errors="backslashreplace"))
 
     def _visit(self, item: Any, depth: int) -> None:
+        try:
+            self._read(item, depth)
+        except Exception as error:  # an object may refuse to be looked at in any way
+            reraise_signal(error)
+            self.unread = f"a {type(item).__name__}, which cannot be read ({error!r:.100})"
+            self.opaque.append(self.unread)
+
+    def _read(self, item: Any, depth: int) -> None:
         if isinstance(item, str | PurePath):
             self._write(text := str(item))
             if self._exact:
@@ -235,13 +243,8 @@ class Fingerprint:
             self._write(type(item).__qualname__)
             if self._aliases:
                 self._aliases.show(item)
-            try:
-                for part in self._parts(item):
-                    self._visit(part, depth + 1)
-            except Exception as error:  # an object may refuse to be looked at in any way
-                reraise_signal(error)
-                self.unread = f"a {type(item).__name__}, which cannot be read ({error!r:.100})"
-                self.opaque.append(self.unread)
+            for part in self._parts(item):
+                self._visit(part, depth + 1)
             self._write()
 
     def _parts(self, item: Any) -> Iterable[Any]:

@@ -5,8 +5,7 @@ iterated itself. When it, the dataset or the settings change, the epoch's remain
 new reader.
 """
 
-import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -22,6 +21,7 @@ from autotune.runtime.data.cache import Cache, Unfit
 from autotune.runtime.data.changes import Changes
 from autotune.runtime.data.filling import Watched, as_it_is
 from autotune.runtime.data.order import Order
+from autotune.runtime.data.pool import Pool, Rows
 from autotune.runtime.data.prefix import homes
 from autotune.runtime.data.prefix.dataset import Prefixed, Unwrapping
 from autotune.runtime.data.samplers import SamplerWatch
@@ -40,24 +40,9 @@ def _counted(collate: Callable[[Any], Any], batched: bool, samples: Any) -> tupl
     return count(samples) if batched else 1, collate(samples)
 
 
-def _iterate(loader: DataLoader[Any]) -> Iterator[Any]:
-    batches = _torch.iterate(loader)
-    _torch.report_deaths_only_when_read(batches)
-    return batches
-
-
 class _Measured(DataLoader[Any]):
     def check_worker_number_rationality(self) -> None:
         """PyTorch warns of more workers than cores, but this number was timed."""
-
-
-class _Feed:
-    """A sampler for persistent workers, which are given a new order in each epoch."""
-
-    order: Iterable[Any] = ()
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self.order
 
 
 class Reader:
@@ -76,20 +61,21 @@ class Reader:
         self._changes, self._refills = Changes(), 0
         self._sampler = SamplerWatch(source)
         self._generation = 0  # counts the changes that need a new reader
-        self._persistent: DataLoader[Any] | None = None
-        self._persistent_user: weakref.ref[Any] | None = None
+        self._pool = Pool()
         self._collate, self._epochs = source.collate_fn, 0
         self.settings = Settings()
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
         """From the next batch. A cache that is turned off stays filled, in case it comes back."""
-        if settings.only(LOADING) != self.settings.only(LOADING):
-            self._persistent = None
-            self._generation += 1
-        self.settings, source = settings, self.source
+        before = self.settings
+        self.settings = settings
+        source = self.source
         if self.cache_problem:
             self._keep_the_programs_workers()
+        if self.settings.only(LOADING) != before.only(LOADING):
+            self._pool.stop()
+            self._generation += 1
         if settings.cache == "none" or self.cache_problem or (settings.resident and self.cache):
             return
         if (
@@ -126,13 +112,9 @@ class Reader:
         return self.prefixed if wanted or (self._fell_back and self.settings.resident) else None
 
     @property
-    def _has_workers(self) -> bool:
-        return self._persistent is not None
-
-    @property
     def holds_the_programs_copy(self) -> bool:
         """Would new workers get a later copy of the dataset than the program's persistent ones?"""
-        return self.source.persistent_workers and (self.is_outdated or self._has_workers)
+        return self.source.persistent_workers and (self.is_outdated or self._pool.is_running)
 
     @property
     def is_filling(self) -> bool:
@@ -147,7 +129,7 @@ class Reader:
         self._changes.forget()
 
     def _restart(self) -> None:
-        self._persistent = None
+        self._pool.stop()
         self._generation += 1
         if self.cache:
             self.cache.clear(self.source.collate_fn)
@@ -158,6 +140,7 @@ class Reader:
         had_room = isinstance(problem, Reason) and problem.cause is not Cause.NEEDS_GRADIENT
         self._fell_back = had_room and self.cache is not None and homes.AVAILABLE
         self.cache, self.cache_problem = None, problem
+        self._pool.stop()
         self._keep_the_programs_workers()
         self._generation += 1
         self._changes.forget()
@@ -182,7 +165,9 @@ class Reader:
 
     def read_from(self, source: DataLoader[Any]) -> None:
         """A new loader with the same dataset and collate function keeps the cache."""
-        self.source, self._persistent, self._epochs = source, None, 0
+        self.source = source
+        self._pool.stop()
+        self._epochs = 0
         self.is_outdated = False
         self._sampler = SamplerWatch(source)
 
@@ -210,7 +195,7 @@ class Reader:
         while True:
             self._look_for_changes(is_starting)
             if (prefixed := self._active_prefix) is not None and prefixed.check():
-                self._persistent = None
+                self._pool.stop()
             generation, is_starting = self._generation, False
             # Once the loop has changed the dataset, only this process sees its next change in time.
             here = has_changed
@@ -296,6 +281,7 @@ class Reader:
                 raise
             except stores.Mismatch:
                 cache.clear(self.source.collate_fn, packed=True)
+                self._pool.stop()
                 self._generation += 1
             except Unfit as problem:
                 self._stop_caching(problem.args[0])
@@ -307,7 +293,7 @@ class Reader:
         if workers:
             batches = self._transfer.ahead(self._from_workers(order, seeds))
         else:
-            plain = self._loader(order, seeds, self.settings.replace(num_workers=0))
+            plain = self._loader(seeds, self.settings.replace(num_workers=0), None, order, False)
             batches = ((samples, self._transfer(batch)) for samples, batch in _torch.iterate(plain))
         for item in batches:
             if order:
@@ -318,19 +304,8 @@ class Reader:
 
     def _from_workers(self, order: Order | None, seeds: torch.Generator) -> Iterator[Any]:
         self._changes.close_what_we_opened()
-        busy = self._persistent_user and self._persistent_user()  # an epoch inside an epoch
-        if busy or not self.settings.persistent_workers:
-            yield from _iterate(
-                self._loader(order, seeds, self.settings.replace(persistent_workers=False))
-            )
-            return
-        if self._persistent is None:
-            self._feed = _Feed()
-            self._persistent = self._loader(order and self._feed, seeds, self.settings)
-        self._feed.order = order or ()
-        lease = _Feed()  # it lives as long as this generator does
-        self._persistent_user = weakref.ref(lease)
-        yield from _iterate(self._persistent)
+        make_loader = partial(self._loader, seeds, self.settings, None)
+        yield from self._pool.read(order, make_loader, self.settings.persistent_workers)
 
     def _from_cache(
         self, cache: Cache, order: Order, seeds: torch.Generator, here: bool
@@ -339,6 +314,8 @@ class Reader:
         block = order.block(cache.rows) if cache.complete or not cache.miss_share else None
         if block and cache.has(block[0]):
             rows, size = block
+            if cache.complete:
+                self._pool.stop()
             left = len(rows)
             for batch in cache.batches(rows, size, self._transfer, self.settings.keep_on_host):
                 count, left = min(size, left), left - size
@@ -350,7 +327,8 @@ class Reader:
             order.finish()
             return
         count = self.settings.num_workers if cache.miss_share > _FEW_MISSES else 0
-        if not cache.is_proven:  # the program's workers read copies, and so must we
+        # The program's workers read copies, and so must we.
+        if not cache.is_proven or self.source.persistent_workers:
             count = self.settings.num_workers or self.source.num_workers
         is_parallel = count and not here and not cache.complete
         workers = partial(self._fill_with_workers, seeds, count) if is_parallel else None
@@ -363,20 +341,25 @@ class Reader:
         self, seeds: torch.Generator, count: int, wanted: Any, watched: Watched
     ) -> Any:
         self._changes.close_what_we_opened()
-        settings = self.settings.replace(
-            num_workers=count, persistent_workers=False, pin_memory=False
-        )
-        return _iterate(self._loader(wanted, seeds, settings, watched))
+        settings = self.settings.replace(num_workers=count, pin_memory=False)
+        make_loader = partial(self._loader, seeds, settings, watched)
+        # The program's persistent workers would go on reading the copy that they started with.
+        return self._pool.read(wanted, make_loader, self.source.persistent_workers)
 
     def _loader(
-        self, rows: Any, seeds: torch.Generator, settings: Settings, watched: Watched | None = None
+        self,
+        seeds: torch.Generator,
+        settings: Settings,
+        watched: Watched | None,
+        rows: Rows,
+        persistent: bool,
     ) -> DataLoader[Any]:
         source = self.source
         batched = source.batch_sampler is not None
         dataset, init = source.dataset, source.worker_init_fn
         if (stand_in := self._active_prefix if watched is None else watched) is not None:
             dataset, init = stand_in, Unwrapping(init)
-        options = worker_options(settings, init)
+        options = worker_options(settings.replace(persistent_workers=persistent), init)
         if rows is None:
             options |= {"batch_size": source.batch_size, "drop_last": source.drop_last}
         else:
