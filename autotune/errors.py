@@ -31,6 +31,8 @@ class Cause(str, enum.Enum):
     NO_HEADROOM = "no_headroom"
     NO_COMPILER = "no_compiler"
     UNRECORDABLE = "unrecordable"
+    NO_GRAPH = "no_graph"  # though the step may be recorded in other ways
+    MISMATCH = "mismatch"  # of one recording with eager PyTorch
     FAILED_CAPTURE = "failed_capture"  # which can leak its memory until the process ends
     OUR_FAULT = "our_fault"
     ANOTHER_RANK = "another_rank"

@@ -89,7 +89,7 @@ class Settings(BaseModel):
     tf32: Annotated[
         bool | None,
         Optional,
-        Traits("process", changes_numerics=True, recompiles=True, cuda_only=True),
+        Traits("process", changes_numerics=True, recompiles=True, cuda_only=True, recorded=True),
     ] = None
     # cuDNN keeps the first plan that it chose for a shape, whatever this flag says later.
     cudnn_benchmark: Annotated[

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from autotune import _torch
 from autotune.attach.clock import Clock
 from autotune.attach.loaders import Loaders, Vet
 from autotune.attach.patches import Patches
@@ -21,7 +20,7 @@ class Seams:
         self._patches, self.clock = Patches(), Clock()
         self.loaders = Loaders(self.clock, self._patches, self.drop, vet)
         self.updates = Updates(self.clock, self._patches, self.drop)
-        self.steps = Steps(self.clock)
+        self.steps = Steps(self.clock, self.drop)
         self.changes: dict[str, Any] = {}
         self.dropped: dict[str, str] = {}  # each with its reason, for the rest of the run
         self.keeps_freed_memory = False
@@ -51,7 +50,6 @@ class Seams:
     def _set_process(self, changes: dict[str, Any]) -> None:
         now = {
             "num_threads": torch.get_num_threads(),
-            "tf32": _torch.tf32(),
             "cudnn_benchmark": torch.backends.cudnn.benchmark,
         }
         # A value that is not the one that we left is the script's.

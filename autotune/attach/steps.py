@@ -13,7 +13,7 @@ from autotune import _torch
 from autotune.attach.clock import Clock
 from autotune.attach.patches import Patches
 from autotune.attach.regions import Region
-from autotune.runtime import guest, tree
+from autotune.runtime import guest, process, tree
 from autotune.settings import RECORDED, Settings
 
 if TYPE_CHECKING:  # they import the compiler, which a script may never need
@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # they import the compiler, which a script may never need
     from autotune.runtime.capture.gradients import Pending
     from autotune.runtime.capture.replay import Replay
 
+OWN_PRECISION = "the script chooses its own precision"
 _AS_WRITTEN = Settings().only(RECORDED)
 
 
@@ -35,7 +36,8 @@ def _is_debugged() -> bool:
 
 
 class Steps:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, drop: Callable[[str, str], None]) -> None:
+        self._drop = drop
         self._clock, self._settings, self.patches = clock, Settings(), Patches()
         self._key: Hashable = None  # of the settings, unless the step runs as written
         self._kept: dict[Hashable, dict[Region, Replay]] = {}
@@ -67,13 +69,17 @@ class Steps:
         return list(self._replays.values())
 
     def configure(self, settings: Settings) -> None:
-        key = settings.only(RECORDED)
+        key = settings.replace(tf32=settings.tf32 or None).only(RECORDED)
         self._settings, self._key = settings, None if key == _AS_WRITTEN else key
         self._replays = self._kept.setdefault((key, torch.get_num_threads()), {})
         self._switch()
 
     def forget_others(self) -> None:
-        self._kept = {key: each for key, each in self._kept.items() if each is self._replays}
+        """Drop the recordings of all other settings, and give their memory back."""
+        for key, replays in list(self._kept.items()):
+            if replays is not self._replays:
+                for replay in self._kept.pop(key).values():
+                    replay.release()
 
     def settle(self) -> None:
         """`backward` is PyTorch's own again, unless it hands gradients over or marks the steps."""
@@ -109,7 +115,8 @@ class Steps:
 
         settings, self.compiler = self._settings, self.compiler or Compiler()
         self.compiler.when = lambda: self.when_to_compile()
-        variant = Variant("none" if _casts() else settings.autocast, settings.channels_last)
+        autocast = "none" if _casts() else settings.autocast
+        variant = Variant(autocast, settings.channels_last, bool(settings.tf32))
         return Replay(settings.compile, settings.cuda_graph, True, variant, self.compiler)
 
     def _offered(self, region: Region, values: tuple[Any, ...]) -> list[Any] | None:
@@ -124,6 +131,9 @@ class Steps:
     def _replayed(self, region: Region, values: tuple[Any, ...]) -> list[Any] | None:
         if region.site.chosen is None:
             self._find_start(region, values)
+            return None
+        if self._settings.tf32 and process.precision_is_chosen():
+            self._drop("tf32", OWN_PRECISION)
             return None
         began = perf_counter()
         replay = self._replays.get(region) or self._replays.setdefault(region, self._new_replay())

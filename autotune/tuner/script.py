@@ -27,7 +27,8 @@ _CONFIRMING_ROUNDS = 7  # half of whose steps run at the baseline's speed
 _RECORDING_S, _RECORDING_OPERATION_S = 0.6, 0.002
 _COMPILER_S, _COMPILER_OPERATION_S = 7.0, 0.03
 # The part of the forward and backward passes that each can be hoped to save.
-_SAVES = {"autocast": 0.35, "channels_last": 0.2, "cuda_graph": 0.5, "compile": 0.2}
+# A graph comes first, since the others gain nothing while the launches set the pace.
+_SAVES = {"cuda_graph": 0.5, "autocast": 0.35, "tf32": 0.25, "channels_last": 0.2, "compile": 0.2}
 _SAVES_OF_OVERHEAD, _LEAST_SHARE = 0.65, 0.01
 _SLOWED_BY_COMPILER = 0.25  # on the last free core, which may be the other half of a busy one
 _ARITHMETIC_S = 0.008  # a quicker step on a CPU has too little for a cast or a layout to pay
@@ -124,7 +125,8 @@ class ScriptSearch(Search):
         space = self.trials.space
         moves = [(name, value) for name in _SAVES for value in space.values(name)[1:]]
         quick = space.baseline.device == "cpu" and space.facts.split.step_s < _ARITHMETIC_S
-        useless = ("autocast", "channels_last") if small or quick else ()
+        is_launch_bound = small and True not in space.values("cuda_graph")
+        useless = ("autocast", "tf32", "channels_last") if is_launch_bound or quick else ()
         return [
             (name, value)
             for name, value in moves
@@ -140,6 +142,8 @@ class ScriptSearch(Search):
             alone = {"num_threads": 1} if small and name == "compile" else {}
             if not (candidate := trials.space.offered(best, **{name: value}, **alone)):
                 continue
+            if name == "tf32" and best.autocast != "none" and name not in trials.space.limits:
+                continue
             after_s = self._pays_after_s(candidate, name, self._saves(best, name, small))
             if after_s > self._job.trained_s() + _SHORT_WAIT and published != best:
                 notes = len(context.notes)
@@ -151,6 +155,7 @@ class ScriptSearch(Search):
                 del context.notes[notes:], context.wanted_s[:]
             context.require(questions.Wait(best, after_s))
             best = trials.challenge_dear(best, candidate, until, timeout_s=1.0)
+            context.require(questions.Wait(best, 0))  # which frees the loser's memory
             if trials.history[candidate].trial.cause in (Cause.UNRECORDABLE, Cause.NO_COMPILER):
                 break
         return best

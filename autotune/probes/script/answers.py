@@ -109,7 +109,9 @@ class Answers:
         work_s, loader_s = (total_s * part / pace.total_s for part in (pace.work_s, pace.wait_s))
         if workers := settings.active_workers:
             loader_s = max(loader_s, self._data(False).sample_s * settings.batch_size / workers)
-        fixed_s = (model.operations + _UPDATE_OPERATIONS * len(model.shapes)) * _OPERATION_S
+        # On a GPU, an optimizer updates all of its tensors in a few launches by default.
+        updating = len(model.shapes) * (1 if model.device.type == "cuda" else _UPDATE_OPERATIONS)
+        fixed_s = (model.operations + updating) * _OPERATION_S
         replayed = settings.compile != "none" or settings.cuda_graph
         share = None if replayed else min(fixed_s, 0.9 * work_s)
         return Split(loader_s, 0.0, work_s, total_s, settings.batch_size, share)
@@ -214,12 +216,17 @@ class Answers:
         batches = (loader.batches - marks[1]) / (seams.clock.steps - marks[0]) if loader else 0
         wait_s = self._full_cache.wait_s(pace.work_s, batches or 1) if filling else None
         pace = self._paces[settings] = pace if wait_s is None else replace(pace, wait_s=wait_s)
+        usage = meter.read()
+        # What the allocator has cached for other work is no part of a setting that holds nothing.
+        if settings.on_cuda and (settings.cuda_graph or settings.cache == "device"):
+            reserved = torch.cuda.memory_reserved(self._model.device)
+            usage = replace(usage, gpu_reserved_bytes=reserved)
         return Timing(
             samples / pace.total_s,
             setup_s=seams.clock.own_s - own_s if seams.steps.is_on else 0.0,
             cut_short=pace.cut_short,
             extrapolated=wait_s is not None,
-            usage=meter.read(),
+            usage=usage,
         )
 
     def _problem_before(self, changes: dict[str, Any]) -> Failure | None:

@@ -13,7 +13,7 @@ from autotune import _torch
 from autotune.attach.loaders import Watched
 from autotune.attach.seams import Seams
 from autotune.records import Setup
-from autotune.runtime import distributed, process
+from autotune.runtime import distributed, process, support
 from autotune.runtime.data.workers import start_method
 from autotune.settings import LOADING, RECORDED
 
@@ -68,7 +68,7 @@ def cannot_change(seams: Seams, model: Model) -> dict[str, str]:
         fixed |= dict.fromkeys(LOADING, "its loader is a stream, or reads in a way of its own")
     if seams.steps.script_casts:
         fixed["autocast"] = "it chooses its own precision"
-    if _torch.tf32() and not seams.changes.get("tf32"):
+    if seams.steps.script_casts or process.precision_is_chosen():
         fixed["tf32"] = "it chooses its own precision"
     if torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
         fixed["cudnn_benchmark"] = "it asks for deterministic kernels"
@@ -114,5 +114,6 @@ def describe(seams: Seams, model: Model) -> Setup:
         threads=seams.own_threads,
         forks=start_method() == "fork",
         world_size=distributed.world_size(),
+        unavailable=support.unavailable(device.type, RECORDED),
         **gpu,
     )

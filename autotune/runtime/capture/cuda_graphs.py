@@ -16,6 +16,9 @@ class CudaGraph:
 
     def __init__(self, like: "CudaGraph | None") -> None:
         """Graphs never run at once, and their results are copied out, so they share memory."""
+        self._device: int = torch.cuda.current_device()
+        if like and like._device != self._device:
+            like = None
         self._graph = torch.cuda.CUDAGraph()
         self._stream: torch.cuda.Stream = like._stream if like else torch.cuda.Stream()
         self._pool: Any = like._graph.pool() if like else None
@@ -112,6 +115,13 @@ class Captured:
         self._copied, self._written = sorted(copied), [i for i in written if i in copied]
         self._places = [(i, t.data_ptr()) for i, t in enumerate(inputs) if i not in copied]
         self._replay, self._outputs = graphs.capture(lambda: function(*self._inputs))
+
+    def spoil(self, place: int) -> None:
+        """Fill a result with NaN, so that a graph which holds no work cannot pass a check."""
+        result = self._outputs[place]
+        storages = {tensor.untyped_storage().data_ptr() for tensor in self._inputs}
+        if result.untyped_storage().data_ptr() not in storages:
+            result.fill_(torch.nan)
 
     def moved(self, inputs: Sequence[Tensor]) -> list[int]:
         return [index for index, place in self._places if inputs[index].data_ptr() != place]

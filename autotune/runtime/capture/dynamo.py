@@ -41,7 +41,7 @@ def _loss_position(module: GraphModule) -> int:
     loss = marker.args[0]
     module.graph.erase_node(marker)
     module.recompile()
-    outputs: Any = module.graph.output_node().args[0]
+    outputs: Any = refusals.outputs(module)
     if loss not in outputs or not (isinstance(loss, Node) and refusals.value(loss).requires_grad):
         raise Unrecordable("the loss is not computed from anything that needs a gradient")
     return int(outputs.index(loss))

@@ -41,6 +41,7 @@ class Pending:
         self._recording, self._inputs = recording, inputs
         self.gradients: list[Tensor] | None = None
         self.static = False  # the next replay overwrites them
+        self._scale: float | None = recording.scale  # by which they are multiplied already
         if attaches:
             self._hooks: dict[int, Any] = {}
             self._before = {index: inputs[index].detach().clone() for index in recording.written}
@@ -50,7 +51,8 @@ class Pending:
     def is_loss(self, tensor: Tensor) -> bool:
         """As the replay gave it, and not yet differentiated."""
         ours = getattr(tensor.grad_fn, "pending", None) is self and self.gradients is not None
-        return ours and tensor.output_nr == self._recording.loss and not self._hooks
+        is_plain = not self._hooks and self._scale in (None, 1)
+        return ours and tensor.output_nr == self._recording.loss and is_plain
 
     def undo(self) -> None:
         """After a replay that failed part of the way through."""
@@ -85,7 +87,8 @@ class Pending:
 
     def attach(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.static and self.gradients:  # another replay may come before the backward pass
-            self.gradients, self.static = [g.clone() for g in self.gradients], False
+            self.gradients = list(_torch.foreach_mul(self.gradients, 1))  # one launch for all
+            self.static = False
         trained = [self._inputs[index] for index in self._recording.trained]
         attached: Sequence[Tensor] = _Attached.apply((self, outputs), *trained)
         others = (i for i in self._recording.differentiable if i != self._recording.loss)
@@ -106,16 +109,22 @@ class Pending:
         recording = self._recording
         given = {index: each for index, each in enumerate(incoming) if each is not None}
         plain = given.keys() == {recording.loss} and not self._hooks
-        if self.gradients and plain and not torch.is_grad_enabled():
-            factor = given[recording.loss].reshape(())
-            found = dict(zip(recording.owners, _torch.foreach_mul(self.gradients, factor)))
-            return [found.get(index) for index in recording.trained]
-        return self._recompute(given)
+        if not (self.gradients and plain and not torch.is_grad_enabled()):
+            recording.recomputed = True
+            return self._recompute(given)
+        factor = given[recording.loss].reshape(())
+        if self._scale is None:
+            gradients = _torch.foreach_mul(self.gradients, factor)
+        elif (scale := float(factor)) != self._scale:  # they may have overflowed, or vanished
+            recording.rescale(scale)
+            return self._recompute(given)
+        else:
+            gradients = _torch.foreach_mul(self.gradients, 1)
+        return list(map(dict(zip(recording.owners, gradients)).get, recording.trained))
 
     def _outputs_anew(self) -> tuple[Sequence[Tensor], list[Tensor]]:
         """Run the graph again eagerly, with the same draws. Returns its results and its inputs."""
         recording = self._recording
-        recording.recomputed = True
         with torch.enable_grad(), process.same_generators(self._device), recording.precision():
             # Aliases, so that the tensors' own hooks run once, when autograd reaches them.
             inputs = [tensor.view_as(tensor) for tensor in self._inputs]
@@ -133,6 +142,7 @@ class Pending:
         given = {index: each for index, each in pairs if each is not None}
         if not given:
             return [None] * len(places)
+        self._recording.recomputed = True
         outputs = self._outputs_anew()[0]
         return torch.autograd.grad(
             [outputs[index] for index in given],

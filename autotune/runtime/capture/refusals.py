@@ -1,17 +1,18 @@
 """What Dynamo can put in a graph, but a recording could not repeat, and what to do about it."""
 
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from autotune.errors import Cause, Reason
-from autotune.runtime import guest, source, tree
+from autotune.runtime import guest, source, support, tree
 
 Lines = list[tuple[str, int]]  # files and line numbers, from the innermost call outwards
+NO_GRAPH = Cause.NO_GRAPH
 A_VALUE = "a value that the step reads"
 KEEP_IN_TENSORS = (
     "Keep the value in a tensor on the device, or return it and read it outside the step"
@@ -36,12 +37,18 @@ def value(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def _refusal(lines: Lines, fact: str, remedy: str) -> Unrecordable:
+def outputs(module: GraphModule) -> Sequence[Node]:
+    return cast(Sequence[Node], module.graph.output_node().args[0])
+
+
+def _refusal(
+    lines: Lines, fact: str, remedy: str, cause: Cause = Cause.UNRECORDABLE
+) -> Unrecordable:
     line = source.blame(lines) or "the step"
     if validates(lines):
         fact = "has torch.distributions check its arguments, which reads their values"
         remedy = VALIDATE_ARGS
-    return Unrecordable(f"{line} {fact}. {remedy}")
+    return Unrecordable(f"{line} {fact}. {remedy}", cause)
 
 
 def validates(lines: Lines) -> bool:
@@ -49,9 +56,9 @@ def validates(lines: Lines) -> bool:
     return any(file == torch.distributions.distribution.__file__ for file, _ in lines)
 
 
-def at(node: Node, fact: str, remedy: str) -> Unrecordable:
+def at(node: Node, fact: str, remedy: str, cause: Cause = Cause.UNRECORDABLE) -> Unrecordable:
     frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
-    return _refusal([(file, int(line)) for file, line in reversed(frames)], fact, remedy)
+    return _refusal([(file, int(line)) for file, line in reversed(frames)], fact, remedy, cause)
 
 
 def from_dynamo(error: Exception) -> Unrecordable:
@@ -67,9 +74,7 @@ def from_failure(error: Exception) -> Unrecordable:
     guest.reraise_signal(error)
     causes = (error, getattr(error, "inner_exception", None), error.__cause__, error.__context__)
     if any(type(cause).__name__ == "InvalidCxxCompiler" for cause in causes):
-        return Unrecordable(
-            "no working C++ compiler was found. Install g++, or set CXX", Cause.NO_COMPILER
-        )
+        return Unrecordable(support.NO_CXX, Cause.NO_COMPILER)
     message = (str(error).strip().splitlines() or [""])[0].rstrip(".")
     line = source.failing_line(error, users_only=True) or "recording it"
     return Unrecordable(f"{line} raised {type(error).__name__}: {message:.200}")
@@ -115,13 +120,20 @@ def check(module: GraphModule, inputs: list[Any]) -> None:
             )
 
 
+def on_the_cpu(user: Node) -> Unrecordable:
+    fact = "uses a tensor on the CPU, which a graph would freeze"
+    return at(user, fact, "Move it to the GPU", NO_GRAPH)
+
+
 def check_for_cuda_graph(module: GraphModule, device: torch.device) -> None:
     for node in nodes(module):
         user = next(iter(node.users), node) if node.op == "placeholder" else node
-        if any(tensor.device.type != device.type for tensor in tree.tensors(value(node))):
-            raise at(
-                user, "uses a tensor on the CPU, which a graph would freeze", "Move it to the GPU"
-            )
+        others = {tensor.device for tensor in tree.tensors(value(node))} - {device}
+        if torch.device("cpu") in others:
+            raise on_the_cpu(user)
+        if others:
+            fact = f"uses {others.pop()}, and a graph holds the work of {device} alone"
+            raise at(user, fact, "Keep the step on one device", NO_GRAPH)
         if node.target in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
             *_, dropout, training, _, _ = node.args
             if dropout and training and device.type == "cuda":
@@ -129,4 +141,5 @@ def check_for_cuda_graph(module: GraphModule, device: torch.device) -> None:
                     node,
                     "has dropout inside an RNN, whose generator cuDNN cannot capture",
                     "Stack single layers with nn.Dropout between them",
+                    NO_GRAPH,
                 )

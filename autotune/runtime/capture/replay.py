@@ -71,7 +71,7 @@ class Replay:
                 warn(_WATCHED)
             return None
         if self._graphs and len(self._graphs) > _MOST_RECORDINGS:  # weights that moved add graphs
-            self._clear()
+            self.release()
         try:
             for guarded in self._guarded:
                 if self._attaches and guarded.run.recomputed:
@@ -97,7 +97,7 @@ class Replay:
             problem = from_failure(error).reason
         # Outside the handler, whose traceback would hold the memory that the eager step needs.
         self.stopped, self.problem = True, ""
-        self._clear()
+        self.release()
         self._say(problem)
         return None
 
@@ -126,7 +126,7 @@ class Replay:
         from autotune.runtime.capture.dynamo import Guarded
 
         if len(self._guarded) >= _MOST_RECORDINGS:
-            self._clear()
+            self.release()
         guarded = Guarded(function, arguments, self._backend)
         if self._attaches:  # the script's own code then runs between the loss and `backward`
             custom_backward.check(guarded.functions)
@@ -147,7 +147,10 @@ class Replay:
         elif self._in_a_row >= _UNSETTLED_SHAPES and not self.replays:
             self._say("the batches keep changing in shape. Pad them to a few sizes")
 
-    def _clear(self) -> None:
+    def release(self) -> None:
+        """Drop the recordings, and give their memory back."""
+        for guarded in self._guarded:
+            guarded.run.release()
         self._guarded = []
         if self._graphs is not None:
             self._graphs.release()

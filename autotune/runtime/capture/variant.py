@@ -4,6 +4,7 @@ Only the graph changes. The script's weights, and the tensors that it gets back,
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.nn import functional
 
 from autotune.runtime.capture import refusals
-from autotune.runtime.process import DTYPES
+from autotune.runtime.process import DTYPES, tf32_products
 
 _LAYOUTS = {
     **dict.fromkeys((torch.conv2d, torch.conv_transpose2d), torch.channels_last),
@@ -34,9 +35,14 @@ def _laid_out(weight: Tensor, layout: torch.memory_format) -> Tensor:
 class Variant:
     autocast: str = "none"
     channels_last: bool = False
+    tf32: bool = False
 
     def __bool__(self) -> bool:
-        return self.autocast != "none" or self.channels_last
+        return self.autocast != "none" or self.channels_last or self.tf32
+
+    def products(self) -> AbstractContextManager[None]:
+        """Set the precision of float32 matrix products, which is no part of a graph."""
+        return tf32_products() if self.tf32 else nullcontext()
 
     def of(self, module: GraphModule, device: torch.device) -> Callable[..., Sequence[Tensor]]:
         graph, copies = Graph(), dict[Node, Node]()
