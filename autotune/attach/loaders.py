@@ -19,6 +19,7 @@ from autotune.runtime.data import stores
 from autotune.runtime.data.fingerprint import Fingerprint
 from autotune.runtime.data.reader import Reader
 from autotune.runtime.data.transfer import Stay
+from autotune.runtime.data.workers import copied_to_workers, start_method_of
 from autotune.settings import LOADING, WORKERS, Settings
 
 # A loop may make or change a dataset for every round. Checks of those may take this long in all.
@@ -201,7 +202,7 @@ class Loaders:
         workers = workers or True in watched.facts
 
         def digest() -> Fingerprint:
-            roots = loader.dataset, loader.collate_fn, loader.worker_init_fn
+            roots = *copied_to_workers(loader), start_method_of(loader)
             return Fingerprint(roots, with_generators=False)
 
         before, watched.vetted_as = watched.vetted_as, digest()
@@ -241,7 +242,7 @@ class Loaders:
             settings = settings.replace(cache="memory")  # which copies nothing
         settings = self._with_safe_workers(watched, settings)
         if watched.reader is None:
-            watched.reader = Reader(weakref.proxy(loader), settings, Stay(), False)
+            watched.reader = Reader(weakref.proxy(loader), settings, Stay(), False, is_guest=True)
         watched.reader.configure(settings)
 
     def _with_safe_workers(self, watched: Watched, settings: Settings) -> Settings:

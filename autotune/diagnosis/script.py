@@ -27,7 +27,7 @@ def with_timeline(timeline: Timeline, steps: Diagnosis | None, batch_size: int) 
     step = sum(phases.get(name, 0.0) for name in _STEP)
     split = Split(phases.get("data", 0.0) * each_s, 0.0, step * each_s, each_s, batch_size)
     if not phases:
-        unseen = "The loop's time was not split: the script uses SIGALRM, or trains in a thread."
+        unseen = "The loop's time was not split: the script trains outside its main thread."
         found = steps or Diagnosis("compute", [], 1.0, split)
         return replace(found, findings=[*found.findings, unseen])
     small = steps is not None and steps.bottleneck == "overhead"

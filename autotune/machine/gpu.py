@@ -1,5 +1,6 @@
 """NVML. A figure that the driver cannot give (none installed, WSL, MIG) is `None`."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,13 +10,16 @@ import pynvml
 T = TypeVar("T")
 
 
+@functools.cache
+def _start(process: int) -> None:
+    """Start NVML once in each process, since that takes milliseconds."""
+    pynvml.nvmlInit()
+
+
 def _ask(query: Callable[[], T]) -> T | None:
     try:
-        pynvml.nvmlInit()
-        try:
-            return query()
-        finally:
-            pynvml.nvmlShutdown()
+        _start(os.getpid())
+        return query()
     except pynvml.NVMLError:
         return None
 

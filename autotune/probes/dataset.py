@@ -7,7 +7,7 @@ import stat
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, cycle, islice
 from typing import Any, Protocol
 
@@ -20,10 +20,9 @@ from autotune.errors import Cause, Reason
 from autotune.probes import lines, loading_costs
 from autotune.probes.questions import InspectData
 from autotune.records import DataFacts
-from autotune.runtime import tree
+from autotune.runtime import process, tree
 from autotune.runtime.data import generators, reads, stores, witness
 from autotune.runtime.data.fingerprint import Fingerprint
-from autotune.runtime.draws import kept_generators
 from autotune.settings import Settings
 
 _MOST_ROWS = 2048
@@ -93,14 +92,21 @@ def _first(problems: dict[str, Any]) -> str:
     return next((problem for problem, found in problems.items() if found), "")
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Start the global generators from a seed, and put them back afterwards."""
+    with process.same_generators(torch.device("cpu")):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 def _randomness(dataset: Any, rows: list[Any]) -> tuple[bool, bool]:
     """Does reading seed a global generator? Does it vary though they all start from one state?"""
 
     def read_from(seed: int) -> tuple[list[bytes | None], dict[str, bytes]]:
-        with kept_generators():
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             samples = [_packed(reads.read(dataset, [row])[0]) for row in rows]
             return samples, generators.global_states()
 

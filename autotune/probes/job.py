@@ -13,6 +13,7 @@ from torch import nn
 
 from autotune import _torch
 from autotune.config import Reference
+from autotune.machine import main_module
 from autotune.probes.questions import Describe
 from autotune.records import Setup
 from autotune.runtime import distributed, process, source, support, tree
@@ -146,9 +147,4 @@ def describe(workload: Workload, probe: Describe) -> Setup:
 
 
 def _cannot_spawn(workload: Workload) -> str:
-    if workload.forks or workload.payload.guarded:
-        return ""
-    return (
-        "workers start here by importing your script again, and it has no `__main__` guard. "
-        + references.GUARD_ADVICE.rstrip(".")
-    )
+    return "" if workload.forks or workload.payload.guarded else main_module.NO_GUARD

@@ -1,35 +1,12 @@
-"""Sees each file that the user's code is about to change, and has the original kept first."""
+"""Has the original of each file kept before the user's code changes it."""
 
 import functools
-import os
-import sys
-import tempfile
-import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from autotune.imports import when_imported
+from autotune.machine import writes
 from autotune.runners.watchdog import Originals
-
-_WRITING = os.O_WRONLY | os.O_RDWR
-# These write from C, C++ or Rust, which Python's audit events do not show: the position of the
-# argument that has the path, and its name.
-_WRITERS = {
-    "torch.serialization": {"save": (1, "f")},
-    "torch.jit._serialization": {"save": (1, "f")},
-    "safetensors": {"serialize_file": (1, "filename")},
-    "cv2": {"imwrite": (0, "filename")},
-    "pyarrow.parquet": {"write_table": (1, "where")},
-}
-
-
-def _path(name: Any, folder: Any = None) -> str | None:
-    if not isinstance(name, str | bytes | os.PathLike):
-        return None
-    base = f"/proc/self/fd/{folder}" if isinstance(folder, int) and folder >= 0 else ""
-    path = os.path.join(base, os.fsdecode(name))
-    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 class _InSpawnedChild:
@@ -56,80 +33,5 @@ def _protect_spawned_children(*paths: Path) -> None:
 
 def protect(folder: Path, *ours: Path) -> None:
     """Keep originals for the rest of this process, and in those that it forks or spawns."""
-    originals, state = Originals(folder), threading.local()
-    caches = (
-        os.environ.get("TORCHINDUCTOR_CACHE_DIR"),
-        os.path.join(tempfile.gettempdir(), "torchinductor_"),
-        os.path.join(tempfile.gettempdir(), "pymp-"),  # multiprocessing's sockets
-    )
-    skipped = (
-        "/dev/",
-        "/proc/",
-        "/sys/",
-        "\\\\.\\",  # Windows' devices and pipes
-        *(os.path.realpath(p) for p in (folder, *ours, *caches) if p),
-    )
-
-    def keep(path: str | None, in_place: bool = False) -> None:
-        if not path or path.startswith(skipped) or "__pycache__" in path or vars(state):
-            return
-        state.busy = True
-        try:
-            originals.keep(path, in_place)
-        finally:
-            del state.busy
-
-    def keep_target(name: Any, in_place: bool = False) -> None:
-        path = _path(name)
-        keep(path and os.path.realpath(path), in_place)
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open":
-            if arguments[2] & _WRITING:
-                keep_target(arguments[0], not arguments[2] & os.O_TRUNC)
-        elif event in ("os.remove", "os.rmdir"):
-            keep(_path(*arguments))
-        elif event == "os.mkdir":
-            keep(_path(arguments[0], arguments[2]), in_place=True)
-        elif event == "os.rename":
-            source, target = _path(arguments[0], arguments[2]), _path(arguments[1], arguments[3])
-            for inner in (
-                [*Path(source).rglob("*")] if source and target and os.path.isdir(source) else ()
-            ):
-                keep(str(inner))
-            keep(source)
-            keep(target)
-        elif event == "_winapi.CopyFile2":  # which `shutil.copy2` calls on Windows
-            keep_target(arguments[1])
-        elif event in ("os.truncate", "sqlite3.connect"):
-            keep_target(arguments[0], event == "sqlite3.connect")
-
-    def guard(module: Any, name: str, place: tuple[int, str]) -> None:
-        write: Callable[..., Any] = getattr(module, name)
-
-        @functools.wraps(write)
-        def guarded(*arguments: Any, **named: Any) -> Any:
-            keep_target(arguments[place[0]] if len(arguments) > place[0] else named.get(place[1]))
-            return write(*arguments, **named)
-
-        for other in list(sys.modules.values()):  # such as `torch.save`, which is the same function
-            if getattr(other, "__dict__", {}).get(name) is write:
-                setattr(other, name, guarded)
-
-    def guard_hdf5(h5py: Any) -> None:
-        construct = h5py.File.__init__
-
-        @functools.wraps(construct)
-        def guarded(self: Any, name: Any, mode: str = "r", *rest: Any, **named: Any) -> None:
-            if mode != "r":
-                keep_target(name, mode != "w")
-            construct(self, name, mode, *rest, **named)
-
-        h5py.File.__init__ = guarded
-
-    sys.addaudithook(audit)
+    writes.watch(Originals(folder).keep, folder, *ours)
     _protect_spawned_children(folder, *ours)
-    when_imported("h5py", guard_hdf5)
-    for module, writers in _WRITERS.items():
-        for name, place in writers.items():
-            when_imported(module, functools.partial(guard, name=name, place=place))

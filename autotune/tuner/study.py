@@ -11,6 +11,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.samplers import BaseSampler, PartialFixedSampler, RandomSampler, TPESampler
+from optuna.storages import InMemoryStorage
 from optuna.storages.journal import JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 from pydantic import TypeAdapter
@@ -45,6 +46,15 @@ def _with_trials(frozen: list[FrozenTrial]) -> list[tuple[FrozenTrial, Trial]]:
     """Less the repeats, and what was running when a search was killed."""
     told = (each for each in frozen if "trial" in each.user_attrs)
     return [(each, _TRIAL.validate_python(each.user_attrs["trial"])) for each in told]
+
+
+class _AskedStudy(optuna.Study):
+    """A finite sampler stops its study, which Optuna's own allows only inside `optimize`."""
+
+    is_stopped = False
+
+    def stop(self) -> None:
+        self.is_stopped = True
 
 
 @dataclass(frozen=True)
@@ -90,7 +100,6 @@ class Study:
         # The queued trials are TPE's start-up. The seed differs on resuming, or draws would repeat.
         self._sampler = sampler or TPESampler(n_startup_trials=0, seed=len(saved.trials))
         self.problems: dict[str, str] = {}  # that the sampler had, for the notes
-        self.exhausted = False  # the sampler has nothing more to propose
         self._rebuild([self._frozen(was, trial, was.value) for was, trial in saved.trials])
 
     def _params(self, settings: Settings) -> dict[str, Any]:
@@ -127,7 +136,8 @@ class Study:
             with _quietly():
                 self._study.tell(asked, value, _state(value))
         except ValueError as error:  # from the sampler, once the trial is stored
-            self.problems[""], self.exhausted = f"The sampler stopped early: {error}", True
+            self.problems[""] = f"The sampler stopped early: {error}"
+            self._study.stop()
 
     def revise(self, current: Callable[[Settings], tuple[Trial, float | None]]) -> None:
         """Optuna never changes a finished trial, so what later checks refuse needs a new study."""
@@ -148,10 +158,11 @@ class Study:
         frozen.datetime_complete = was.datetime_complete or frozen.datetime_complete
         return frozen
 
-    def _create(self, trials: list[FrozenTrial], journal: Journal | None) -> optuna.Study:
+    def _create(self, trials: list[FrozenTrial], journal: Journal | None) -> _AskedStudy:
         with _quietly():
-            storage = JournalStorage(journal) if journal else None
-            study = optuna.create_study(storage=storage, study_name=_NAME, direction="maximize")
+            storage = JournalStorage(journal) if journal else InMemoryStorage()
+            optuna.create_study(storage=storage, study_name=_NAME, direction="maximize")
+            study = _AskedStudy(_NAME, storage)
         study.set_user_attr("search", self._header)
         study.add_trials(trials)
         return study
@@ -161,8 +172,11 @@ class Study:
         self._study = self._create(trials, self.journal if self._path else None)
         if self._path:
             self.journal.save_to(self._path)
-        # A finite sampler calls this at its end, which Optuna allows only inside `optimize`.
-        vars(self._study)["stop"] = lambda: setattr(self, "exhausted", True)
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether the sampler has nothing more to propose."""
+        return self._study.is_stopped
 
     def detached(self) -> optuna.Study:
         """A copy that needs no file."""

@@ -241,7 +241,8 @@ class Trials:
             for count in set(space.choices["num_workers"]) - {space.baseline.num_workers}:
                 space.ban("num_workers", count)
         name = space.sole_change(trial.settings, best)
-        if trial.cause in (Cause.UNRECORDABLE, Cause.FAILED_CAPTURE) and trial.settings.cuda_graph:
+        of_graphs = Cause.UNRECORDABLE, Cause.NO_GRAPH, Cause.FAILED_CAPTURE
+        if trial.cause in of_graphs and trial.settings.cuda_graph:
             name = name or "cuda_graph"
         if name and getattr(trial.settings, name) != getattr(space.baseline, name):  # which runs
             value = getattr(trial.settings, name)

@@ -1,11 +1,9 @@
 """Carries a job, with its lambdas, notebook classes and live objects, into a trial process."""
 
-import ast
 import marshal
 import multiprocessing
 import pickle
 import sys
-import traceback
 import types
 import zipfile
 from dataclasses import dataclass, field
@@ -16,6 +14,7 @@ import cloudpickle
 
 from autotune.config import Job
 from autotune.errors import ConfigError
+from autotune.machine import main_module
 
 
 @dataclass
@@ -30,29 +29,13 @@ class Payload:
     )  # last, since it fills as the job is packed
 
 
-def _is_guarded() -> bool:
-    """Whether a spawned worker, which imports the script again, would stay out of this call."""
-    main = sys.modules["__main__"]
-    if getattr(main.__spec__, "name", "").endswith("__main__"):
-        return True  # a package's `__main__` is not imported again
-    for frame, line in traceback.walk_stack(None):
-        if frame.f_globals is vars(main) and frame.f_code.co_name == "<module>":
-            return any(
-                isinstance(node, ast.If)
-                and "__main__" in ast.unparse(node.test)
-                and node.lineno <= line <= (node.end_lineno or line)
-                for node in ast.walk(ast.parse(Path(str(main.__file__)).read_bytes()))
-            )
-    return True
-
-
 def pack(job: Job, path: Path) -> None:
     main, torch = sys.modules["__main__"], sys.modules.get("torch")
     script = getattr(main, "__file__", None)
     script = str(Path(script).absolute()) if script and Path(script).is_file() else None
     method = multiprocessing.get_start_method(allow_none=True)
     threads = torch.get_num_threads() if torch else None
-    payload = Payload(job, method, script, not script or _is_guarded(), threads)
+    payload = Payload(job, method, script, main_module.is_guarded(), threads)
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, item: Any) -> Any:

@@ -17,9 +17,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from autotune import documents
 from autotune.config import Config, LoaderConfig, Reference
 from autotune.errors import ConfigError
+from autotune.machine.main_module import GUARD_ADVICE
 
 Part = TypeVar("Part", Config, LoaderConfig)
-GUARD_ADVICE = 'Move the training code under `if __name__ == "__main__":`.'
 _files: dict[Path, ModuleType] = {}
 
 

@@ -116,7 +116,6 @@ def driver(monkeypatch):
     fake = SimpleNamespace(
         NVMLError=pynvml.NVMLError,
         nvmlInit=lambda: None,
-        nvmlShutdown=lambda: None,
         nvmlDeviceGetCount=lambda: 2,
         nvmlDeviceGetHandleByIndex=list(gpus.values()).__getitem__,
         nvmlDeviceGetHandleByUUID=lambda uuid: gpus.get(uuid) or absent(),
@@ -128,7 +127,16 @@ def driver(monkeypatch):
     )
     monkeypatch.setattr(gpu, "pynvml", fake)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    return fake
+    gpu._start.cache_clear()
+    yield fake
+    gpu._start.cache_clear()
+
+
+def test_nvml_is_started_once(driver):
+    starts = []
+    driver.nvmlInit = lambda: starts.append(1)
+    usage.Meter("bbbb").read()
+    assert starts == [1]
 
 
 @pytest.mark.parametrize("uuid", ["bbbb", "GPU-bbbb"])

@@ -12,7 +12,7 @@ from autotune.capabilities import SCRIPT
 from autotune.errors import Cause
 from autotune.machine.usage import Meter
 from autotune.probes import questions
-from autotune.probes.script import job, timing
+from autotune.probes.script import job, timing, vetting
 from autotune.probes.script.timeline import Sampler
 from autotune.probes.script.timing import Pace, Steps
 from autotune.records import (
@@ -72,8 +72,10 @@ class Answers:
             case questions.Describe():
                 return self.setup
             case questions.InspectData():
+                yield from self._prepare_data(False)
                 return self._data(False)
             case questions.InspectWorkers():
+                yield from self._prepare_data(True)
                 facts = self._data(True)
                 return WorkerFacts(
                     facts.no_workers, 0, facts.worker_cores, facts.wrong_with_workers
@@ -83,6 +85,15 @@ class Answers:
             case questions.SplitTime():
                 return self._split(probe)
         return Verdict()  # a recording and a fused update check themselves, before they are used
+
+    def _prepare_data(self, workers: bool) -> Steps[None]:
+        watched = self._seams.loaders.training
+        loader = watched.loader() if watched and watched.can_change else None
+        if loader is not None:
+            is_ready = vetting.prepare(loader, workers)
+            del loader  # which the script may be done with
+            while not is_ready():
+                yield
 
     def _data(self, workers: bool) -> DataFacts:
         loader = self._seams.loaders.training

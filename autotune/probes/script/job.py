@@ -14,7 +14,7 @@ from autotune.attach.loaders import Watched
 from autotune.attach.seams import Seams
 from autotune.records import Setup
 from autotune.runtime import distributed, process, support
-from autotune.runtime.data.workers import start_method
+from autotune.runtime.data.workers import start_method_of
 from autotune.settings import LOADING, RECORDED
 
 NO_LOADER = "none"
@@ -105,6 +105,7 @@ def describe(seams: Seams, model: Model) -> Setup:
         gpu |= {"gpu_uuid": process.gpu_uuid(device), "gpu_room_bytes": free}
         gpu["gpu_capability"] = torch.cuda.get_device_capability(device)
     dataset = loader.dataset if loader and loader.can_change else None
+    source = loader.loader() if loader else None
     return Setup(
         identity=identity(seams, model),
         implied={**implied, "device": device.type},
@@ -112,7 +113,7 @@ def describe(seams: Seams, model: Model) -> Setup:
         own_batches=True,
         cpu_precisions=_torch.cpu_precisions(),
         threads=seams.own_threads,
-        forks=start_method() == "fork",
+        forks=source is None or start_method_of(source) == "fork",
         world_size=distributed.world_size(),
         unavailable=support.unavailable(device.type, RECORDED),
         **gpu,

@@ -1,6 +1,8 @@
 """Samples the script's stack on a timer, to tell its phases apart and to find its slowest lines."""
 
+import _thread
 import signal
+import sys
 import threading
 import time
 import types
@@ -13,9 +15,13 @@ from autotune.attach import loaders, steps, updates
 from autotune.attach.regions import Region
 from autotune.records import Timeline
 from autotune.runtime import source
+from autotune.runtime.draws import OUR_THREAD
 
 PHASES = ("data", "forward", "backward", "update", "evaluation", "rest")
 _INTERVAL_S = 0.002
+_SWITCH_S = 0.0001  # for which Python code can keep the timer's thread waiting
+# Signals that programs leave alone. None is sent: Python is only told to call the handler.
+_SPARE = [getattr(signal, name) for name in ("SIGURG", "SIGFPE") if hasattr(signal, name)]
 _LEAST_SHARE, _MOST_LINES = 0.03, 6
 _BY_FILE = {
     loaders.__file__: "data",
@@ -33,21 +39,37 @@ def _in_a_region(frame: types.FrameType) -> bool:
 
 
 class Sampler:
-    """A signal waits for a call into C to end, so a sample counts for the time since the last."""
+    """A handler waits for a call into C to end, so a sample counts for the time since the last."""
 
     def __init__(self) -> None:
         self._phases: Any = Counter()  # seconds, as in the next
         self._lines: Any = Counter()
         self._phase, self._last = "rest", time.perf_counter()
-        self._handler: Any = None
-        free = hasattr(signal, "setitimer") and signal.getsignal(signal.SIGALRM) == signal.SIG_DFL
-        self.works = free and threading.current_thread() is threading.main_thread()
-        if self.works:
-            signal.signal(signal.SIGALRM, self._sample)
-            signal.siginterrupt(signal.SIGALRM, False)
-            signal.setitimer(signal.ITIMER_REAL, _INTERVAL_S)
+        self._is_sampling = False
+        self._stopped = threading.Event()
+        self._timer: threading.Thread | None = None
+        self._switch_s = sys.getswitchinterval()
+        free = [number for number in _SPARE if signal.getsignal(number) == signal.SIG_DFL]
+        if free and threading.current_thread() is threading.main_thread():
+            self._signal = free[0]
+            signal.signal(self._signal, self._sample)
+            sys.setswitchinterval(_SWITCH_S)
+            self._timer = threading.Thread(target=self._tick, name=OUR_THREAD, daemon=True)
+            self._timer.start()
+
+    def _tick(self) -> None:
+        while not self._stopped.wait(_INTERVAL_S):
+            _thread.interrupt_main(self._signal)
 
     def _sample(self, _: int, frame: types.FrameType | None) -> None:
+        if not self._is_sampling:
+            self._is_sampling = True
+            try:
+                self._count(frame)
+            finally:
+                self._is_sampling = False
+
+    def _count(self, frame: types.FrameType | None) -> None:
         took_s, phases, line = time.perf_counter() - self._last, [], None
         while frame:
             code = frame.f_code
@@ -66,14 +88,15 @@ class Sampler:
         if line:
             self._lines[(*line, phase)] += took_s
         self._last = time.perf_counter()
-        if self.works:
-            signal.setitimer(signal.ITIMER_REAL, _INTERVAL_S)
 
     def stop(self, steps: int) -> Timeline:
-        if self.works:
-            self.works = False
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        if self._timer:
+            self._stopped.set()
+            self._timer.join()
+            self._timer = None
+            sys.setswitchinterval(self._switch_s)
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(self._signal, signal.SIG_DFL)
         total_s = float(self._phases.total())
         lines = [
             (source.place(file, number), phase, seconds / total_s)

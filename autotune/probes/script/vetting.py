@@ -1,57 +1,34 @@
-"""Checks a script's dataset in a forked copy of the process, where reading leaves no mark."""
+"""Checks a script's dataset in another process, where reading leaves no mark.
+
+That is a forked copy. Where workers start by spawn, or there is no fork, it is a rehearsal of one.
+"""
 
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from autotune.probes import dataset, questions, workers
+from autotune.probes import dataset
+from autotune.probes.script import reading, rehearsal
 from autotune.records import DataFacts
 from autotune.runtime import forked
-from autotune.runtime.data import effects, stores, witness
-from autotune.runtime.data.reader import Reader
-from autotune.runtime.data.transfer import Stay
-from autotune.runtime.data.workers import start_method
-from autotune.settings import Settings
+from autotune.runtime.data import effects, stores
+from autotune.runtime.data.workers import start_method_of
 
-_READING_S, _TIMEOUT_S = 0.04, 60.0
-_CACHED_BATCHES = 4
-_WRITES = "reading it writes to a file"
-_WOULD_RERUN = "each would start by importing your script again. Set `num_workers` in the script"
+_TIMEOUT_S = 60.0
 
 
-class _Loader:
-    """As `dataset.Data`."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader, self.dataset = loader, loader.dataset
-        self.stream = isinstance(self.dataset, IterableDataset)
-        context = loader.multiprocessing_context
-        self.forks = (context.get_start_method() if context else start_method()) == "fork"
-
-    def plain_loader(self, settings: Settings) -> Any:
-        return self._loader
-
-    def close_what_we_opened(self) -> None:
-        """Whatever is open, the script opened."""
-
-
-def _apart(function: Callable[[], Any]) -> Any:
-    if not forked.AVAILABLE:
-        return RuntimeError("this system cannot fork")
-
+def _in_a_fork(function: Callable[[], Any]) -> Any:
     def without_writing() -> Any:
+        effects.mute_open_files()
         effects.forbid_writes()
         try:
             return function()
         except effects.Forbidden:
-            return _WRITES
+            return reading.WRITES
 
     positions = dataset.file_positions()  # which the copy shares
     try:
@@ -62,62 +39,49 @@ def _apart(function: Callable[[], Any]) -> Any:
                 os.lseek(descriptor, position, os.SEEK_SET)
 
 
+def _needs_no_reading(loader: DataLoader[Any], with_workers: bool) -> bool:
+    return not with_workers and stores.in_tensors(loader.dataset)
+
+
+def _needs_rehearsal(loader: DataLoader[Any], with_workers: bool) -> bool:
+    return not forked.AVAILABLE or (with_workers and start_method_of(loader) != "fork")
+
+
+def prepare(loader: DataLoader[Any], with_workers: bool) -> Callable[[], bool]:
+    """Begin what takes `vet` seconds, so that training can go on. Return what says if it is done."""
+    if _needs_no_reading(loader, with_workers) or not _needs_rehearsal(loader, with_workers):
+        return lambda: True
+    return rehearsal.of(loader).is_done
+
+
 def vet(loader: DataLoader[Any], with_workers: bool) -> DataFacts:
-    data, settings = _Loader(loader), Settings(batch_size=loader.batch_size or 1, num_workers=2)
-    if not with_workers and stores.in_tensors(loader.dataset):
-        return DataFacts(
-            in_tensors=True, on_device=not stores.tensors_of(data.dataset)[0][0].is_cpu
+    """Return whether the dataset may be cached, and whether its workers may change."""
+    if _needs_no_reading(loader, with_workers):
+        on_device = not stores.tensors_of(loader.dataset)[0][0].is_cpu
+        return DataFacts(in_tensors=True, on_device=on_device)
+    if not forked.AVAILABLE:
+        return rehearsal.of(loader).findings(loader).facts
+    forks = start_method_of(loader) == "fork"
+    found = _in_a_fork(lambda: reading.inspect(loader, forks, with_workers and forks))
+    if isinstance(found, str):
+        return reading.refused(found)
+    if not isinstance(found, DataFacts):
+        return reading.refused(
+            f"it could not be checked in a copy of this process ({found!s:.200})"
         )
-
-    def inspect() -> DataFacts:
-        facts = dataset.inspect(data, questions.InspectData(settings, _READING_S))
-        if not data.forks and not loader.num_workers:
-            return replace(facts, no_workers=_WOULD_RERUN)
-        if facts.no_workers and (facts.keeps_workers or not loader.num_workers):
-            return facts
-        if not (with_workers and data.forks):
-            return facts
-        found = workers.inspect(data, questions.InspectWorkers(settings, 0, facts.may_draw))
-        return replace(
-            facts,
-            no_workers=facts.no_workers or found.problem,
-            keeps_workers=facts.keeps_workers or found.keeps_workers,
-            wrong_with_workers=facts.wrong_with_workers or found.wrong,
-            worker_cores=found.cores,
-        )
-
-    if isinstance(found := _apart(inspect), DataFacts):
+    if not _needs_rehearsal(loader, with_workers) or (found.no_workers and found.keeps_workers):
         return found
-    problem = f"it could not be checked in a copy of this process ({found!s:.200})"
-    if found == _WRITES:
-        problem = _WRITES
-    return DataFacts(no_cache=problem, no_workers=problem, keeps_workers=problem)
+    rehearsed = rehearsal.of(loader).findings(loader).facts
+    return replace(
+        found,
+        no_workers=found.no_workers or rehearsed.no_workers,
+        keeps_workers=found.keeps_workers or rehearsed.keeps_workers,
+    )
 
 
 def cached_batch_s(loader: DataLoader[Any], cache: str) -> float | None:
-    """What a batch will take once the cache is full, from a few batches."""
-
-    mode: Any = "prefix" if cache == "disk" else cache
-
-    def measure() -> float:
-        rows = list(islice(loader.batch_sampler or (), _CACHED_BATCHES))
-        few = DataLoader(loader.dataset, batch_sampler=rows, collate_fn=loader.collate_fn)
-        reader, times = Reader(few, Settings(cache=mode), Stay(), False), []
-        starts = []
-        for _ in range(3):  # to fill it, to read every row again, and to serve from it
-            began = time.perf_counter()
-            batches = iter(reader)
-            next(batches)
-            starts.append(time.perf_counter() - began)
-            began = time.perf_counter()
-            count = sum(1 for _ in islice(batches, len(rows) - 1))
-            times.append((time.perf_counter() - began) / max(count, 1))
-            list(batches)
-        if stores.in_tensors(loader.dataset):
-            return times[-1]
-        # Each epoch starts with a digest, and reads some rows again.
-        return times[-1] + starts[-1] / len(loader) + witness.READ_AGAIN_SHARE * times[1]
-
-    with torch.no_grad():
-        found = _apart(measure)
+    """Return what a batch will take once the cache is full, if that can be measured."""
+    if not forked.AVAILABLE:
+        return rehearsal.of(loader).findings(loader).cached_batch_s
+    found = _in_a_fork(lambda: reading.cached_batch_s(loader, cache))
     return found if isinstance(found, float) else None

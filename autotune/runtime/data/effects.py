@@ -15,6 +15,8 @@ from autotune.runtime import source
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.link", "os.symlink", "os.utime"}
+_COUNTERS = "/proc/thread-self/io"
+COUNTS_BYTES = os.path.exists(_COUNTERS)
 _active: dict[int, list["Writes"]] = {}
 
 
@@ -29,7 +31,7 @@ class Writes:
 
 def transferred() -> tuple[int, int]:
     """The bytes that this thread has read and written. Only Linux counts them."""
-    with suppress(OSError), open("/proc/thread-self/io", "rb", buffering=0) as file:
+    with suppress(OSError), open(_COUNTERS, "rb", buffering=0) as file:
         words = file.read(200).split()
         return int(words[1]), int(words[3])
     return 0, 0
@@ -147,12 +149,18 @@ def _is_users_doing() -> bool:
 
 
 def forbid_writes() -> None:
-    """For good, in a forked copy of a process: what the user's code does here leaves no mark."""
-    import fcntl
+    """For good, in a copy of a process: the user's code can open no file to change it."""
 
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
         if _changes_a_file(event, arguments) and not is_importing() and _is_users_doing():
             raise Forbidden
+
+    sys.addaudithook(refuse)
+
+
+def mute_open_files() -> None:
+    """In a forked copy of a process: what is written to the files that it shares goes nowhere."""
+    import fcntl
 
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for descriptor in map(int, os.listdir("/dev/fd")):
@@ -160,4 +168,3 @@ def forbid_writes() -> None:
             flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
             if flags & (os.O_WRONLY | os.O_APPEND) and stat.S_ISREG(os.fstat(descriptor).st_mode):
                 os.dup2(nowhere, descriptor)
-    sys.addaudithook(refuse)

@@ -5,10 +5,11 @@ iterated itself. When it, the dataset or the settings change, the epoch's remain
 new reader.
 """
 
+import multiprocessing
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from autotune import _torch
 from autotune.errors import Cause, Reason, warn
 from autotune.runtime import tree
-from autotune.runtime.data import stores
+from autotune.runtime.data import effects, stores
 from autotune.runtime.data.cache import Cache, Unfit
 from autotune.runtime.data.changes import Changes
 from autotune.runtime.data.filling import Watched, as_it_is
@@ -26,13 +27,22 @@ from autotune.runtime.data.prefix import homes
 from autotune.runtime.data.prefix.dataset import Prefixed, Unwrapping
 from autotune.runtime.data.samplers import SamplerWatch
 from autotune.runtime.data.transfer import Transfer
-from autotune.runtime.data.workers import worker_options
+from autotune.runtime.data.workers import (
+    ByValue,
+    copied_to_workers,
+    start_method_of,
+    worker_options,
+)
 from autotune.settings import LOADING, Settings
 
 Batches = Generator[tuple[int, Any], None, None]  # each with its count of samples
 _MOST_REFILLS = 1  # after a change of the dataset
 _FULL_AFTER = 3  # epochs, in the first two of which a search has turned the cache on and off
 _FEW_MISSES = 0.1  # of an epoch's rows, which is not worth starting workers for
+_ONLY_THIS_RUN = (
+    "The disk cache is kept in memory, for this run alone: only Linux shows whether a library "
+    "reads a file that we cannot name, which might change between runs. Use `cache: prefix`."
+)
 
 
 def _counted(collate: Callable[[Any], Any], batched: bool, samples: Any) -> tuple[int, Any]:
@@ -49,8 +59,15 @@ class Reader:
     """Iterate it once an epoch. `delivered` counts the samples that it has yielded."""
 
     def __init__(
-        self, source: DataLoader[Any], settings: Settings, transfer: Transfer, train: bool
+        self,
+        source: DataLoader[Any],
+        settings: Settings,
+        transfer: Transfer,
+        train: bool,
+        is_guest: bool = False,
     ) -> None:
+        """With `is_guest`, the loader is a script's, which may know nothing of workers."""
+        self._is_guest = is_guest
         self.source, self._transfer, self._train = source, transfer, train
         self.delivered = 0
         self.cache: Cache | None = None
@@ -86,11 +103,13 @@ class Reader:
             self._stop_caching("it is not read in batches of numbered rows")
             return
         if not settings.resident:
-            on_disk = settings.cache == "disk"
+            on_disk = settings.cache == "disk" and effects.COUNTS_BYTES
             if not homes.AVAILABLE:
                 self._stop_caching("this system cannot lock a file for several processes")
             elif self.prefixed is None or self.prefixed.memo.on_disk != on_disk:
                 self.prefixed = Prefixed(source.dataset, on_disk, collate=source.collate_fn)
+                if settings.cache == "disk" and not on_disk:
+                    warn(_ONLY_THIS_RUN)
             return
         there = self._train and settings.cache == "device" and settings.device != "cpu"
         there = there and not settings.keep_on_host
@@ -252,8 +271,7 @@ class Reader:
             self._changes.forget()
             return
         # Workers hold copies of the collate function too. A cache runs it anew for each batch.
-        copied = source.dataset, source.collate_fn, source.worker_init_fn
-        root = source.dataset if self.cache else copied
+        root = source.dataset if self.cache else copied_to_workers(source)
         is_same = source.collate_fn is self._collate and self._changes.nothing_was_set()
         if is_same and self._reads_live:
             return
@@ -368,5 +386,10 @@ class Reader:
             options |= {
                 name: getattr(source, name) for name in ("timeout", "multiprocessing_context")
             }
+        if settings.num_workers and self._is_guest and not source.num_workers:
+            method = start_method_of(source)
+            options["multiprocessing_context"] = multiprocessing.get_context(method)
+            if method != "fork":
+                dataset = cast(Any, ByValue(dataset))
         collate = partial(_counted, source.collate_fn, batched) if watched is None else as_it_is
         return _Measured(dataset, collate_fn=collate, generator=seeds, **options)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 
 import threadpoolctl
 import torch
+from torch.utils.data import DataLoader
 
 from autotune.errors import warn
 from autotune.machine import affinity, allocator
@@ -43,6 +45,36 @@ def start_method() -> str:
     """Asks without fixing the choice, which the script may still make."""
     chosen = multiprocessing.get_start_method(allow_none=True)
     return chosen or multiprocessing.get_all_start_methods()[0]
+
+
+def start_method_of(loader: DataLoader[Any]) -> str:
+    """Return how workers start for a script's loader.
+
+    From Python 3.14, Linux starts them by forkserver unless told. Those that we add are forked
+    still, since only a fork is sure to see the script's globals as they are.
+    """
+    if context := loader.multiprocessing_context:
+        return str(context.get_start_method())
+    is_open = multiprocessing.get_start_method(allow_none=True) is None and not loader.num_workers
+    return "fork" if is_open and sys.platform == "linux" else start_method()
+
+
+def copied_to_workers(loader: DataLoader[Any]) -> tuple[Any, ...]:
+    return loader.dataset, loader.collate_fn, loader.worker_init_fn
+
+
+class ByValue:
+    """Becomes a copy of an object in a spawned worker.
+
+    A DataLoader would move the object's tensors to shared memory, and so part them from the NumPy
+    arrays that the script has on the same values.
+    """
+
+    def __init__(self, item: Any) -> None:
+        self._item = item
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(self._item, pickle.HIGHEST_PROTOCOL),)
 
 
 def worker_options(settings: Settings, then: Callable[[int], None] | None) -> dict[str, Any]:

@@ -49,5 +49,6 @@ TORCH_CUDA = {
     "memory_stats_as_nested_dict": memory_stats_as_nested_dict,
     "reset_peak_memory_stats": reset_peak_memory_stats,
     "mem_get_info": mem_get_info,
+    "get_per_process_memory_fraction": lambda device=None: 1.0,
     "empty_cache": empty_cache,
 }

@@ -1,0 +1,31 @@
+"""Tells whether a process that starts by spawn could import the script without training."""
+
+import ast
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+GUARD_ADVICE = 'Move the training code under `if __name__ == "__main__":`.'
+NO_GUARD = (
+    "workers start here by importing your script again, and it has no `__main__` guard. "
+    + GUARD_ADVICE.rstrip(".")
+)
+
+
+def is_guarded() -> bool:
+    """Return whether importing the script again would stay out of the call that it is in now."""
+    main = sys.modules["__main__"]
+    script = Path(getattr(main, "__file__", None) or "")
+    if getattr(main.__spec__, "name", "").endswith("__main__") or not script.is_file():
+        return True  # neither a package's `__main__` nor a notebook is imported again
+    innermost = sys._current_frames()[threading.main_thread().ident or 0]
+    for frame, line in traceback.walk_stack(innermost):
+        if frame.f_globals is vars(main) and frame.f_code.co_name == "<module>":
+            return any(
+                isinstance(node, ast.If)
+                and "__main__" in ast.unparse(node.test)
+                and node.lineno <= line <= (node.end_lineno or line)
+                for node in ast.walk(ast.parse(script.read_bytes()))
+            )
+    return True
