@@ -31,6 +31,7 @@ class State(BaseModel):
     trained_s: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     trying: Changes = {}  # found here at the start, they have killed the process
     killed: Changes = {}
+    next_run: Changes = {}  # to be tried from its first step, on top of the tuned file
 
 
 class Progress:

@@ -32,6 +32,12 @@ class Saved:
             and (name in LOADING or value != getattr(plain, name))
         }
 
+    def adding(self, path: Path, **changes: Any) -> "Saved":
+        """Write the file with more settings, and return it."""
+        settings = self.file.settings.model_copy(update=changes)
+        self.file.model_copy(update={"settings": settings}).save(path)
+        return Saved.read(path)
+
     def machine_changes(self, but: str = "") -> list[str]:
         """Say how this machine differs from the file's, in anything `but` one respect."""
         machine = {name: value for name, value in self.file.machine.items() if name != but}

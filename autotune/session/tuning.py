@@ -1,7 +1,7 @@
 """Decides, after each of a script's steps, which settings the next one runs with."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from autotune.report import script as words
 from autotune.runtime import distributed
 from autotune.runtime.draws import kept_generators
 from autotune.runtime.guest import guard
+from autotune.session import kernel_trial
 from autotune.session.options import Options
 from autotune.session.progress import Progress, State
 from autotune.session.ranks import Ranks, is_first_rank
@@ -52,6 +53,7 @@ class Tuning:
         self._model: job.Model | None = None
         self._ranks: Ranks | None = None
         self._searches = True
+        self._trial: Iterator[None] | None = None
         self._cores = 1
         self._resumes, self._earlier_s, self._wanted_at_s = False, 0.0, math.inf
         self._survived: dict[str, set[Any]] = {}
@@ -79,6 +81,7 @@ class Tuning:
                 self.saved.changes,
                 self.saved.file.workload.get("loader"),
             )
+            first |= state.next_run
         elif options.mode != "run" or distributed.world_size() > 1:
             first = {}
         seams.loaders.trained_on = seams.loaders.trained_on or state.identity.get("loader")
@@ -169,6 +172,8 @@ class Tuning:
         else:
             self._searches = self._searches and self.is_first and not self.saved
             seams.clock.on_step = self._lead
+            if self.saved and state.next_run:
+                self._trial = self._try_kernels(self.saved, answers)
 
     def _follow(self) -> None:
         assert self._ranks
@@ -182,10 +187,28 @@ class Tuning:
         if not self.study and clock.steps >= _SURVIVED_STEPS:
             self._note_survival()
         more = self._search() if self._searches else clock.steps < _SURVIVED_STEPS
+        if self._trial:
+            more = next(self._trial, True) is None or more
         if self._ranks:
             self._ranks.tell(self.seams.changes, more)
         if not more:
             self._settle()
+
+    def _try_kernels(self, saved: Saved, answers: Answers) -> Iterator[None]:
+        """Keep `cudnn_benchmark`, and add it to the tuned file, only if it is faster."""
+        name, path, changes = kernel_trial.NAME, self._options.tuned, self.seams.changes
+        assert path
+        if changes.get(name) and name not in self._options.pins:
+            settings = answers.baseline.replace(**changes)
+            if (yield from kernel_trial.wins(answers, settings, saved.file.measured.samples_per_s)):
+                try:
+                    self.saved = saved.adding(path, **{name: True})
+                    self._note(f"`{name}` is faster than the last run, so {path.name} now has it.")
+                except ConfigError as error:
+                    self._note(str(error))
+            else:
+                self.apply({other: value for other, value in changes.items() if other != name})
+        self.progress.state.next_run = {}
 
     def _search(self) -> bool:
         """Go on with the study, and return whether it needs more steps."""
@@ -260,6 +283,9 @@ class Tuning:
         progress.state.trying = {}
         if study and (study.is_complete or (self.wrote and self._options.mode == "run")):
             progress.state = State(killed=progress.state.killed)
+            is_free = self.wrote and kernel_trial.NAME not in self._options.job.config.search
+            if is_free and self.answers and kernel_trial.is_worthwhile(self.answers):
+                progress.state.next_run = {kernel_trial.NAME: True}
         elif study and self.answers:
             progress.state.identity = self.answers.setup.identity
             if distributed.world_size() == 1:  # the other ranks could not start with it

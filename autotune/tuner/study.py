@@ -142,7 +142,9 @@ class Study:
     def revise(self, current: Callable[[Settings], tuple[Trial, float | None]]) -> None:
         """Optuna never changes a finished trial, so what later checks refuse needs a new study."""
         told = _with_trials(self._study.trials)
+        is_stopped = self._study.is_stopped
         self._rebuild([self._frozen(was, *current(trial.settings)) for was, trial in told])
+        self._study.is_stopped = is_stopped
 
     def _frozen(self, was: FrozenTrial, trial: Trial, value: float | None) -> FrozenTrial:
         params = self._params(trial.settings)

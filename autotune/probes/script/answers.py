@@ -54,6 +54,10 @@ class Answers:
         self._full_cache = timing.FullCache(seams)
         self._paging_s = 0.0  # what each step took more before freed memory was kept
 
+    @property
+    def has_convolutions(self) -> bool:
+        return self._model.has("Convolution")
+
     def changes(self, settings: Settings) -> dict[str, Any]:
         return {k: v for k, v in settings.changes_from(self.baseline).items() if k not in DERIVED}
 
@@ -107,7 +111,7 @@ class Answers:
         return StepFacts(
             operations=model.operations,
             trained_tensors=len(model.shapes),
-            convolutions=model.has("Convolution"),
+            convolutions=self.has_convolutions,
             no_fusing=self._seams.updates.why_not_fused(),
             anomaly_detection=torch.is_anomaly_enabled(),
             recurrent=model.has("CudnnRnn"),

@@ -72,6 +72,8 @@ def cannot_change(seams: Seams, model: Model) -> dict[str, str]:
         fixed["tf32"] = "it chooses its own precision"
     if torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
         fixed["cudnn_benchmark"] = "it asks for deterministic kernels"
+    if seams.changes.get("cudnn_benchmark") and not torch.backends.cudnn.benchmark:
+        fixed["cudnn_benchmark"] = "it turns that off itself"
     if not seams.steps.found:
         fixed |= dict.fromkeys(RECORDED, "no plain run of lines leads from its model to its loss")
     if model.has("CompiledFunction"):

@@ -48,7 +48,7 @@ def _needs_rehearsal(loader: DataLoader[Any], with_workers: bool) -> bool:
 
 
 def prepare(loader: DataLoader[Any], with_workers: bool) -> Callable[[], bool]:
-    """Begin what takes `vet` seconds, so that training can go on. Return what says if it is done."""
+    """Begin the slow part of `vet`, while training goes on. Return what says if it is done."""
     if _needs_no_reading(loader, with_workers) or not _needs_rehearsal(loader, with_workers):
         return lambda: True
     return rehearsal.of(loader).is_done
