@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -48,14 +46,8 @@ EAGER = "--set", "compile=none", "--set=autocast=none"
 
 
 @pytest.fixture
-def call(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def call(call):
     Path("train.py").write_text(TRAIN)
-
-    def call(*words, python=False, **options):
-        start = [sys.executable] if python else [sys.executable, "-m", "autotune"]
-        return subprocess.run([*start, *words], capture_output=True, text=True, **options)
-
     return call
 
 
