@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -18,6 +19,12 @@ from autotune.errors import ignoring_warnings
 AVAILABLE = hasattr(os, "fork")
 _POLL_S = 0.005
 is_copy = False  # hooks must do nothing in one, or a check would start another, without end
+
+
+def _leave_shared_locks() -> None:
+    """tqdm's lock is shared with forks. If this copy were killed with it, the script would hang."""
+    if tqdm := sys.modules.get("tqdm.std"):
+        tqdm.TqdmDefaultWriteLock.acquire = tqdm.TqdmDefaultWriteLock.release = lambda *_, **__: None
 
 
 class Forked:
@@ -43,6 +50,7 @@ class Forked:
             is_copy = True
             gc.freeze()  # or collecting would copy every page that holds an object
             os.setsid()
+            _leave_shared_locks()
             os.environ.pop("LOCAL_WORLD_SIZE", None)  # the copy is no rank
             for stream in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), stream)

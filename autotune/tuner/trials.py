@@ -228,7 +228,8 @@ class Trials:
             why = (
                 "%s: %s, at %.2fx the best's speed over %d pairs. It needed %.2fx; noise is %.0f %%"
             )
-            log.info(why, label, decision, ratio, len(gains), math.exp(margin), 100 * history.noise)
+            result = decision.name.lower()
+            log.info(why, label, result, ratio, len(gains), math.exp(margin), 100 * history.noise)
         if decision is Decision.LOST:
             return best
         (self.winners if self.leaders is None else self.leaders).append(candidate)
