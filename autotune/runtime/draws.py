@@ -1,5 +1,6 @@
 """Undoes what our own work draws from the script's global generators."""
 
+import ctypes
 import os
 import sys
 import threading
@@ -31,7 +32,8 @@ def _of_numpy(state: Any) -> Any:
 
 
 def _of_torch(state: Any) -> Any:
-    return state.numpy().tobytes()
+    """Return the bytes with no operator, since an import may fall into the tracing of a step."""
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def _generators() -> Iterator[_Generator]:

@@ -1,7 +1,10 @@
 """Inside a trainer, the seams give the cache and the fused update, and the same model."""
 
 import pytest
+import read_count
 from scripts import assert_alike, attached, run
+
+from autotune.runtime.data import witness
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -58,15 +61,11 @@ for epoch in range(6):
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_trainer_gets_the_cache(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    marks = tmp_path / "reads"
-
-    def count():
-        with marks.open("a") as file:
-            file.write(".")
-
+    monkeypatch.setattr(witness, "READ_AGAIN_FIRST", 8)  # so that these few epochs use the cache
     theirs = run(ROWS + LOOPS[name], count=int)
+    read_count.take()
     with attached(cache="memory", fused_optimizer=True) as seams:
-        ours = run(ROWS + LOOPS[name], outlined=True, count=count)
+        ours = run(ROWS + LOOPS[name], outlined=True, count=read_count.add)
         assert not seams.dropped and not seams.loaders.problems and seams.updates.fused_steps > 30
     assert_alike(ours, theirs)
-    assert len(marks.read_text()) < 3 * 96  # the check reads them once, and the cache once
+    assert read_count.take() < 3 * 96  # the check reads them once, and the cache once

@@ -104,7 +104,7 @@ LOOPS = {
             loss.backward()
             opt.step()
         """,
-        False,
+        True,
     ),
     "keeping an output's gradient, late in the run": (
         """

@@ -61,7 +61,7 @@ def a_descriptor():
 
 
 def read_file(self, index):
-    self.file = getattr(self, "file", None) or a_file()
+    self.file = getattr(self, "file", None) or open(__file__, "rb", buffering=0)  # noqa: SIM115
     self.file.seek(index)
     return self.file.read(1)[0]
 

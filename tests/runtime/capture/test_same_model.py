@@ -477,7 +477,9 @@ transposed.register_fake(lambda x: x.new_empty(x.shape))
 
 def test_an_operation_that_mispredicts_its_strides_is_not_misread(recorder):
     same_training(
-        follows(lambda m, b: mse(m, [(transposed(b[0]) + 0.1 * b[0]).tanh(), b[1]])), recorder
+        follows(lambda m, b: mse(m, [(transposed(b[0]) + 0.1 * b[0]).tanh(), b[1]])),
+        recorder,
+        replays=recorder.compile == "none",
     )
 
 
