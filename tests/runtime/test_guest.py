@@ -5,9 +5,12 @@ import signal
 from contextlib import suppress
 
 import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from autotune.attach.patches import Patches
 from autotune.runtime import guest, source
+from autotune.runtime.draws import kept_generators
 from autotune.runtime.guest import Guard, guard
 
 SIGNAL = signal.SIGTERM  # which Windows has too
@@ -129,3 +132,14 @@ def test_the_scripts_code_gets_the_exception_at_once_even_when_we_call_it(watche
 def test_the_script_sees_its_own_handlers(watched):
     signal.signal(SIGNAL, plain)
     assert signal.getsignal(SIGNAL) is plain and signal.signal(SIGNAL, starred) is plain
+
+
+def test_keeping_the_generators_adds_nothing_to_a_trace():
+    """An import keeps them, and tracing imports as it goes."""
+
+    def doubled(x):
+        with kept_generators():
+            return 2 * x
+
+    graph = make_fx(doubled, tracing_mode="fake")(torch.ones(1)).graph
+    assert [node.op for node in graph.nodes] == ["placeholder", "call_function", "output"]

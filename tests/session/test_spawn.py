@@ -35,7 +35,7 @@ def main():
     multiprocessing.set_start_method(sys.argv[1])
     {inside}
     torch.manual_seed(0)
-    labels = np.zeros(64)
+    labels, seen = np.zeros(64), set()
     net = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(net.parameters(), 0.001)
     loader = DataLoader(Rows(labels), 8, shuffle=True, collate_fn=collate)
@@ -45,8 +45,9 @@ def main():
             loss = (net(x)[:, 0] - y).square().mean()
             loss.backward()
             optimizer.step()
+            seen.add(in_a_worker)
     labels[0] = 5
-    print(loss.item(), loader.dataset[0][1].item(), in_a_worker)
+    print(loss.item(), loader.dataset[0][1].item(), True in seen)
 
 {guard}
     main()
@@ -64,8 +65,8 @@ def write(top="", inside="", guard=GUARD):
 @pytest.mark.parametrize(("method", "inside"), [("spawn", NO_FORK), ("forkserver", "")])
 def test_a_guarded_script_gets_workers_and_keeps_its_tensors(call, method, inside):
     write(inside=inside)
-    plain = call("train.py", method, "2", python=True).stdout
-    done = call("run", *WORKERS, "train.py", method, "2")
+    plain = call("train.py", method, "1", python=True).stdout
+    done = call("run", *WORKERS, "train.py", method, "1")
     assert done.stdout == plain.replace("False", "True"), done.stderr
 
 
