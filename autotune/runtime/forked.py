@@ -24,9 +24,8 @@ is_copy = False  # hooks must do nothing in one, or a check would start another,
 def _leave_shared_locks() -> None:
     """tqdm's lock is shared with forks. If this copy were killed with it, the script would hang."""
     if tqdm := sys.modules.get("tqdm.std"):
-        tqdm.TqdmDefaultWriteLock.acquire = tqdm.TqdmDefaultWriteLock.release = lambda *_, **__: (
-            None
-        )
+        lock = tqdm.TqdmDefaultWriteLock
+        lock.acquire = lock.release = lambda *_, **__: None
 
 
 class Forked:

@@ -16,13 +16,13 @@ exec(os.environ.get("FIRST", ""))
 torch.manual_seed(0)
 net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 1)).cuda()
 optimizer = torch.optim.Adam(net.parameters())
-x = torch.randn(8, 1, 4, 4, device="cuda")
+x, y = torch.randn(256, 1, 4, 4).cuda(), torch.randn(256, 1).cuda()
 flags = []
 for step in range(int(sys.argv[1])):
     flags.append(torch.backends.cudnn.benchmark)
     time.sleep(float(os.environ.get("TUNED_S", 0.01)) if flags[-1] else 0.01)
     optimizer.zero_grad()
-    loss = net(x).square().mean()
+    loss = (net(x) - y).square().mean()
     loss.backward()
     optimizer.step()
 print(flags[0], flags[-1], torch.backends.cuda.matmul.fp32_precision)
@@ -41,7 +41,7 @@ def test_cudnn_benchmark_is_tried_once_from_the_next_runs_first_step(
     train, monkeypatch, tuned_s, is_kept
 ):
     monkeypatch.setenv("TUNED_S", tuned_s)
-    train("search", *PLAIN, "--set=cuda_graph=false", "--set=tf32=false", "train.py", "100000")
+    train("search", *PLAIN, "--set=cuda_graph=false", "--set=tf32=false", "--budget=5s", "train.py", "100000")
     assert train("run", "train.py", "1500" if is_kept else "100").stdout.startswith(
         f"True {is_kept}"
     )

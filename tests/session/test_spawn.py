@@ -94,7 +94,7 @@ def test_workers_that_would_differ_or_do_harm_are_not_added(call, parts, said):
 @pytest.mark.slow
 def test_with_no_fork_a_search_finds_the_cache(call):
     write(inside=NO_FORK)
-    pins = "--set=num_workers=0", "--set=compile=none", "--set=autocast=none"
+    pins = "--set=num_workers=0", "--set=compile=none", "--set=autocast=none", "--budget=6s"
     done = call("search", *pins, "train.py", "spawn", "100000")
     assert tuned.read("train.tuned.yaml").settings.cache == "memory", done.stderr
 

@@ -156,7 +156,10 @@ class Replay:
             self._graphs.release()
 
     def _say(self, problem: str) -> None:
-        self.problem = Reason(problem, getattr(problem, "cause", Cause.UNRECORDABLE))
+        cause = getattr(problem, "cause", Cause.UNRECORDABLE)
+        self.problem = Reason(problem, cause)
         what = "Tracing is" if self._graphs is None else "CUDA Graphs are"
         what = "Replaying the step is" if self._attaches else what
+        if cause is Cause.MISMATCH:
+            what = "A lower precision or another layout is"
         warn(f"{what} off: {problem}.")
