@@ -117,6 +117,7 @@ def test_a_device_cache_stays_and_is_not_counted_against_other_trials(workload, 
 
 
 @pytest.mark.cuda
+@pytest.mark.real_gpu("memory that processes share")
 def test_an_idle_child_holds_no_gpu_memory():
     runner = local.LocalRunner(
         job(step=lambda m, b: m(b[0]).sum() + torch.ones(2**30, device="cuda")[0])

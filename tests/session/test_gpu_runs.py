@@ -16,9 +16,9 @@ exec(os.environ.get("FIRST", ""))
 torch.manual_seed(0)
 net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 1)).cuda()
 optimizer = torch.optim.Adam(net.parameters())
-x, y = torch.randn(256, 1, 4, 4).cuda(), torch.randn(256, 1).cuda()
 flags = []
 for step in range(int(sys.argv[1])):
+    x, y = torch.randn(32, 1, 4, 4).cuda(), torch.randn(32, 1).cuda()
     flags.append(torch.backends.cudnn.benchmark)
     time.sleep(float(os.environ.get("TUNED_S", 0.01)) if flags[-1] else 0.01)
     optimizer.zero_grad()
@@ -41,7 +41,15 @@ def test_cudnn_benchmark_is_tried_once_from_the_next_runs_first_step(
     train, monkeypatch, tuned_s, is_kept
 ):
     monkeypatch.setenv("TUNED_S", tuned_s)
-    train("search", *PLAIN, "--set=cuda_graph=false", "--set=tf32=false", "--budget=5s", "train.py", "100000")
+    train(
+        "search",
+        *PLAIN,
+        "--set=cuda_graph=false",
+        "--set=tf32=false",
+        "--budget=5s",
+        "train.py",
+        "100000",
+    )
     assert train("run", "train.py", "1500" if is_kept else "100").stdout.startswith(
         f"True {is_kept}"
     )
@@ -58,6 +66,16 @@ def test_the_scripts_own_flags_outlast_a_pin(train, monkeypatch):
 
 
 def test_a_search_weighs_a_graph_and_tf32(train):
-    found = json.loads(train("search", *PLAIN, "--json", "train.py", "100000").stdout)
+    found = json.loads(
+        train(
+            "search",
+            *PLAIN,
+            "--set=num_threads=1",
+            "--set=fused_optimizer=false",
+            "--json",
+            "train.py",
+            "100000",
+        ).stdout
+    )
     timed = [trial["settings"] for trial in found["trials"] if trial["status"] == "ok"]
     assert any(each.get("cuda_graph") for each in timed) and any(each.get("tf32") for each in timed)

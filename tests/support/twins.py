@@ -16,9 +16,16 @@ def mlp():
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
 
 
+class AsImage(nn.Module):
+    """Dynamo cannot follow `nn.Unflatten` under a default device."""
+
+    def forward(self, x):
+        return x[:, :, None, None]
+
+
 def convnet():
     return nn.Sequential(
-        nn.Unflatten(1, (4, 1, 1)),
+        AsImage(),
         nn.Upsample(scale_factor=4),
         nn.Conv2d(4, 6, 3, padding=1),
         nn.Tanh(),

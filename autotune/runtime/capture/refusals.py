@@ -77,6 +77,10 @@ def from_failure(error: Exception) -> Unrecordable:
         return Unrecordable(support.NO_CXX, Cause.NO_COMPILER)
     message = (str(error).strip().splitlines() or [""])[0].rstrip(".")
     line = source.failing_line(error, users_only=True) or "recording it"
+    if "synchronizing CUDA operation" in message:
+        return Unrecordable(
+            f"the step waits for the GPU, which a graph cannot. {KEEP_IN_TENSORS}", NO_GRAPH
+        )
     return Unrecordable(f"{line} raised {type(error).__name__}: {message:.200}")
 
 
@@ -102,6 +106,9 @@ def check(module: GraphModule, inputs: list[Any]) -> None:
         origin = getattr(node.meta.get("grapharg"), "source", None)
         if type(origin).__name__ == "RandomValueSource":
             raise at(user, "uses a number from Python's generator", "Draw it with torch")
+        if type(origin).__name__ == "NumpyTensorSource" and not given.is_cpu:
+            fact = "uses a NumPy array, of which the default device would give a replay a copy"
+            raise at(user, fact, "Keep it in a tensor")
         if type(given) not in (Tensor, torch.nn.Parameter) or given.layout != torch.strided:
             raise at(user, f"uses a {type(given).__name__}, which is no plain tensor", _MOVE_OUT)
     for node in nodes(module):

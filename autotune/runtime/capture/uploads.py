@@ -10,7 +10,7 @@ from autotune.runtime.capture import refusals
 from autotune.runtime.capture.first_run import Rewind
 from autotune.runtime.capture.refusals import NO_GRAPH, Unrecordable
 
-_COPIES = ("to", "cuda")
+_COPIES = ("to", "cuda", torch.tensor, torch.as_tensor, torch.asarray)
 
 
 def _sort(graph: Graph) -> tuple[list[Node], list[Node]]:
@@ -25,7 +25,7 @@ def _sort(graph: Graph) -> tuple[list[Node], list[Node]]:
             continue
         if result.is_cpu:
             on_host.append(node)
-        elif node.op == "call_method" and node.target in _COPIES:
+        elif node.op != "placeholder" and node.target in _COPIES:
             copies.append(node)
     return on_host, copies
 

@@ -193,7 +193,7 @@ def test_a_tensor_built_from_tensors_stays_live(recorder):
         counts = torch.tensor([(y == c).sum() for c in range(2)])
         return ((model(batch[0]) - batch[1])[:, 0].square() / (counts[y] + 1)).sum()
 
-    same_training(follows(step), recorder)
+    same_training(follows(step), recorder, replays=not recorder.on_cuda)  # where it waits for each
 
 
 def test_split_points_stay_live(recorder):
@@ -202,7 +202,7 @@ def test_split_points_stay_live(recorder):
         return sum(part.mean().square() for part in parts)
 
     same_training(
-        follows(step, batches=lambda: [[*b, torch.randint(1, 15, (1,))] for b in data()]),
+        follows(step, batches=lambda: [[*b, torch.randint(1, 15, (1,)).cpu()] for b in data()]),
         recorder,
         replays=False,
     )
@@ -254,6 +254,7 @@ def test_each_parameter_has_a_gradient_of_its_own(recorder):
     same_training(follows(mse, make_model=TwoPaths, clip_norm=0.3), recorder)
 
 
+@pytest.mark.real_gpu("sparse tensors")
 def test_a_sparse_matrix_is_no_obstacle(recorder):
     adjacency = torch.eye(16).to_sparse_csr()
     same_training(
@@ -391,7 +392,8 @@ RUN_AS_WRITTEN = {
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_python_state_and_side_effects(recorder, name, monkeypatch):
     monkeypatch.setenv("LOSS_WEIGHT", "1")
-    same_training(SCRIPTS[name], recorder, replays=name not in RUN_AS_WRITTEN)
+    is_copied = recorder.on_cuda and name == "array_changed_in_place"
+    same_training(SCRIPTS[name], recorder, replays=name not in RUN_AS_WRITTEN and not is_copied)
 
 
 CHANGES = {
