@@ -1,5 +1,7 @@
+import multiprocessing
 import os
 import signal
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -10,13 +12,16 @@ import torch
 from graph_double import GraphDouble
 
 from autotune import Settings
-from autotune.runtime import process
+from autotune.runtime import process, support
 from autotune.runtime.capture import cuda_graphs
 
 # Threads that spin on a busy core would slow every process that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
 # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Many datasets here are local classes. Other start methods are tested in processes of their own.
+if sys.platform == "linux":
+    multiprocessing.set_start_method("fork", force=True)
 
 
 def pytest_configure(config):
@@ -61,7 +66,13 @@ def workload(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def double(monkeypatch):
+def recording_torch():
+    if torch.__version__ < support.FIRST_RECORDING_TORCH:
+        pytest.skip("this torch is too old for recordings")
+
+
+@pytest.fixture
+def double(monkeypatch, recording_torch):
     """Settings for a CUDA Graph that runs on the CPU."""
     monkeypatch.setattr(cuda_graphs, "CudaGraph", GraphDouble)
     monkeypatch.setattr(process, "usable", lambda settings: settings)
@@ -77,7 +88,7 @@ def double(monkeypatch):
         pytest.param("cuda_default", marks=[pytest.mark.cuda, pytest.mark.real_gpu("Triton")]),
     ]
 )
-def recorder(request):
+def recorder(request, recording_torch):
     if request.param == "double":
         return request.getfixturevalue("double")
     if request.param == "traced":

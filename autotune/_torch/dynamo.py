@@ -117,29 +117,40 @@ def own_copy(function: Any) -> Any:
     return types.FunctionType(function.__code__.replace(), dict(function.__globals__))
 
 
+def _entry_finder() -> Any:
+    return getattr(torch._dynamo.eval_frame, "_debug_get_cache_entry_list", None)
+
+
 class Entry:
     """A compiled function's rewritten code and its guards, without torch.compile's wrappers."""
 
-    def __init__(self, entry: Any, scope: dict[str, Any], run: Callable[..., Any]) -> None:
+    def __init__(self, entry: Any, function: Any, run: Callable[..., Any]) -> None:
+        scope = function.__globals__
         scope |= {name: run for name in entry.code.co_names if name.startswith("__compiled_fn")}
         self.call = types.FunctionType(entry.code, scope)
+        self._entries = functools.partial(_entry_finder(), function.__code__)
         self._guards = entry.guard_manager
         self._check = self._guards.root.check
 
     @classmethod
     def of(cls, function: Any, run: Callable[..., Any]) -> "Entry | None":
         """Return a function's newest entry, with `run` for its graph, if Dynamo shows it."""
-        find = getattr(torch._dynamo.eval_frame, "_debug_get_cache_entry_list", None)
+        find = _entry_finder()
         entries = find(function) if find else ()
-        return cls(entries[0], function.__globals__, run) if entries else None
+        return cls(entries[0], function, run) if entries else None
+
+    def _is_kept(self) -> bool:
+        """Dynamo drops an entry's guards when an object in them is freed, and at a reset."""
+        entries = self._entries()
+        return bool(entries) and entries[0].guard_manager is self._guards
 
     def holds(self, arguments: dict[str, Any]) -> bool:
-        """Return whether all is as it was. Dynamo drops an entry when an object in it is freed."""
-        return self._guards.cache_entry is not None and self._check(arguments)
+        """Return whether all is as it was."""
+        return self._is_kept() and self._check(arguments)
 
     def changed_at(self, arguments: dict[str, Any]) -> list[tuple[str, int]]:
         """Return the lines that read the value that has changed, innermost first."""
-        if self._guards.cache_entry is None:
+        if not self._is_kept():
             return []
         failed = self._guards.check_verbose(arguments)
         if stack := getattr(failed, "user_stack", None):

@@ -396,6 +396,7 @@ def test_settings_from_a_gpu_train_on_a_cpu():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.filterwarnings("ignore:Transformers starts at the first GPU")
 def test_both_trainers_run_on_a_gpu(precision):
     settings = tuned(device="cuda:0", batch_size=8, autocast=precision, tf32=True, pin_memory=True)
     module, model = Module(), bert()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autotune.errors import ConfigError, warn
-from autotune.runtime import source, tree
+from autotune.runtime import source, support, tree
 from autotune.runtime.capture import kernels, refusals
 from autotune.runtime.capture.replay import Replay
 from autotune.runtime.process import autocast_arguments, device_of
@@ -116,12 +116,23 @@ class Backward:
         if records and (settings.cuda_graph or settings.compile == "traced"):
             self.replay = Replay(settings.compile, settings.cuda_graph)
         if settings.compile in ("default", "max-autotune"):
-            from autotune._torch import dynamo
+            self._compile(settings)
 
-            compiled = dynamo.compile(
-                dynamo.own_copy(_call), options=kernels.options(settings.compile)
-            )
-            self._compiled = partial(dynamo.strict(source.is_users)(compiled), step)
+    def _compile(self, settings: Settings) -> None:
+        kind = device_of(settings).type
+        if problem := support.why_no_dynamo() or support.why_no_compiler(kind):
+            self._stop_compiling(problem)
+            return
+        from autotune._torch import dynamo
+
+        options = kernels.options(settings.compile)
+        compiled = dynamo.compile(dynamo.own_copy(_call), options=options)
+        self._compiled = partial(dynamo.strict(source.is_users)(compiled), self._step)
+
+    def _stop_compiling(self, problem: str) -> None:
+        self._compiled = None
+        self._problem = problem
+        warn(f"torch.compile is off: {problem}. The step runs eagerly.")
 
     @property
     def problem(self) -> str:
@@ -170,8 +181,7 @@ class Backward:
         except dynamo.failure_type() as error:
             problem = refusals.from_failure(error).reason
         output = self._run(*arguments)
-        self._compiled, self._problem = None, problem
-        warn(f"torch.compile is off: {problem}. The step runs eagerly.")
+        self._stop_compiling(problem)
         return output
 
 

@@ -198,11 +198,11 @@ def test_a_tensor_built_from_tensors_stays_live(recorder):
 
 def test_split_points_stay_live(recorder):
     def step(model, batch):
-        parts = torch.tensor_split(model(batch[0]) - batch[1], batch[2])
+        parts = torch.tensor_split(model(batch[0]) - batch[1], batch[2].cpu())
         return sum(part.mean().square() for part in parts)
 
     same_training(
-        follows(step, batches=lambda: [[*b, torch.randint(1, 15, (1,)).cpu()] for b in data()]),
+        follows(step, batches=lambda: [[*b, torch.randint(1, 15, (1,))] for b in data()]),
         recorder,
         replays=False,
     )

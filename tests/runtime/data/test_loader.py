@@ -421,7 +421,8 @@ def test_a_dataset_may_grow_before_its_first_epoch():
     assert values(loader) == list(range(20))
 
 
-def test_a_change_made_inside_the_loop_holds_from_the_next_epoch():
+def test_a_change_made_inside_the_loop_holds_from_the_next_epoch(monkeypatch):
+    monkeypatch.setattr(witness, "READ_AGAIN_FIRST", 1)  # so that the third epoch is served
     dataset = list(range(200))
     loader = make_loader(dataset, CACHED, sampler=range(199))
     list(loader), list(loader)

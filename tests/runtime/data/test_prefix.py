@@ -332,6 +332,7 @@ def test_loading_runs_no_code():
     assert not Path("sprung").exists()
 
 
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="each rank keeps its own")
 def test_ranks_and_spawned_workers_open_the_same_memory(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     first, second = homes.Memory("test"), homes.Memory("test")

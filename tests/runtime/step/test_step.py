@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import autotune
 from autotune import AutotuneWarning, ConfigError, Settings, make_step
+from autotune.runtime import support
 
 pytestmark = pytest.mark.filterwarnings("error::autotune.errors.AutotuneWarning")
 FUSED = Settings(fused_optimizer=True)
@@ -308,7 +309,7 @@ for mode in ("default", "traced"):
 """
 
 
-def test_a_missing_compiler_is_named_and_costs_no_step(tmp_path):
+def test_a_missing_compiler_is_named_and_costs_no_step(tmp_path, recording_torch):
     missing = {"CXX": str(tmp_path / "c++"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", WITHOUT_A_COMPILER]
     run = subprocess.run(command, env=os.environ | missing, capture_output=True, text=True)
@@ -338,3 +339,14 @@ def test_channels_last_waits_for_a_lazy_convolution():
         train(torch.randn(2, 3, 5, 5))
     assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
     assert not model[0].weight.is_contiguous()
+
+
+def test_torch_compile_is_off_where_dynamo_cannot_be_relied_on(monkeypatch):
+    monkeypatch.setattr(support, "FIRST_RECORDING_TORCH", (99, 0))
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.warns(AutotuneWarning, match="torch.compile is off: .* needs torch 99.0"):
+        step = make_step(
+            model, optimizer, Settings(compile="default"), step=lambda m, x: m(x).sum()
+        )
+    assert step(torch.ones(1, 1)) > step(torch.ones(1, 1))
