@@ -345,8 +345,7 @@ def test_torch_compile_is_off_where_dynamo_cannot_be_relied_on(monkeypatch):
     monkeypatch.setattr(support, "FIRST_RECORDING_TORCH", (99, 0))
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with pytest.warns(AutotuneWarning, match="torch.compile is off: .* needs torch 99.0"):
-        step = make_step(
-            model, optimizer, Settings(compile="default"), step=lambda m, x: m(x).sum()
-        )
+    settings = Settings(compile="default")
+    with pytest.warns(AutotuneWarning, match=r"torch\.compile is off: .* needs torch 99\.0"):
+        step = make_step(model, optimizer, settings, step=lambda m, x: m(x).sum())
     assert step(torch.ones(1, 1)) > step(torch.ones(1, 1))
