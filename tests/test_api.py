@@ -160,7 +160,8 @@ def test_a_small_model_on_a_gpu_ends_with_a_graph(name):
 @pytest.mark.cuda
 def test_a_dataset_of_cuda_tensors_is_searched_with_cuda_already_running():
     dataset = TensorDataset(torch.randn(512, 4).cuda(), torch.randn(512, 1).cuda())
-    result = autotune.search(model=mlp, dataset=dataset, step=regress, search=QUICK, budget=30)
+    search = QUICK | {"batch_size": 32}  # the learning check may refuse another
+    result = autotune.search(model=mlp, dataset=dataset, step=regress, search=search, budget=30)
     assert all(trial.status in ("ok", "pruned") for trial in result.trials)
     assert not any(
         trial.settings.num_workers or trial.settings.pin_memory for trial in result.trials

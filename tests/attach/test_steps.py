@@ -194,7 +194,7 @@ for _ in range(6):
 """
 
 
-def test_lower_precision_and_channels_last_stay_inside_the_step():
+def test_lower_precision_and_channels_last_stay_inside_the_step(recording_torch):
     with scripts.attached(autocast="bf16", channels_last=True) as seams:
         ours = scripts.run(CONVOLUTION, outlined=True)
         assert seams.steps.replays[0].replays

@@ -118,7 +118,8 @@ class Cache:
                 rows = self._ints(batch)
                 asked.append([r for r in rows if not self._kept[r]] if self.is_proven else rows)
                 yield asked[-1]
-            for _ in range(count if workers else 1):  # workers are asked in turn
+            # Workers are asked in turn. Here, with no row waiting, any change would be the loop's.
+            for _ in range(count if workers else bool(self._pending[HERE])):
                 asked.append(LOOK)
                 yield LOOK
 

@@ -325,7 +325,7 @@ def test_fp16_scales_and_skips_overflows_as_it_does_eagerly(settings):
     torch.testing.assert_close(tuned.losses, eager.losses, atol=0.1, rtol=0.02)
 
 
-def test_a_trace_keeps_float32_parts_under_the_scripts_own_autocast():
+def test_a_trace_keeps_float32_parts_under_the_scripts_own_autocast(recording_torch):
     def make():
         return nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 1, 4), nn.Flatten())
 

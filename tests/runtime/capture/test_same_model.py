@@ -485,7 +485,7 @@ def test_an_operation_that_mispredicts_its_strides_is_not_misread(recorder):
     )
 
 
-def test_torch_compile_sees_a_later_hook_and_our_options_stay_ours():
+def test_torch_compile_sees_a_later_hook_and_our_options_stay_ours(recording_torch):
     before = torch._dynamo.config.get_config_copy()
     change = lambda model, _, index: index == 12 and CHANGES["forward_hook"](model)
     for mode in ("default", "traced"):
