@@ -16,7 +16,8 @@ from autotune.runtime import source
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.link", "os.symlink", "os.utime"}
 _COUNTERS = "/proc/thread-self/io"
-COUNTS_BYTES = os.path.exists(_COUNTERS)
+# Wine shows Linux's counters too, but its own messages are among those bytes.
+COUNTS_BYTES = sys.platform == "linux" and os.path.exists(_COUNTERS)
 _active: dict[int, list["Writes"]] = {}
 
 
@@ -31,9 +32,10 @@ class Writes:
 
 def transferred() -> tuple[int, int]:
     """The bytes that this thread has read and written. Only Linux counts them."""
-    with suppress(OSError), open(_COUNTERS, "rb", buffering=0) as file:
-        words = file.read(200).split()
-        return int(words[1]), int(words[3])
+    if COUNTS_BYTES:
+        with suppress(OSError), open(_COUNTERS, "rb", buffering=0) as file:
+            words = file.read(200).split()
+            return int(words[1]), int(words[3])
     return 0, 0
 
 

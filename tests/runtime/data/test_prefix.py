@@ -287,6 +287,16 @@ def test_the_disk_outlives_a_loader_and_is_never_stale(reads, monkeypatch):
     assert fresh(labelled).sum() == 1
 
 
+def test_the_disk_is_not_used_where_bytes_are_not_counted(reads, monkeypatch):
+    monkeypatch.setattr("autotune.runtime.data.effects.COUNTS_BYTES", False)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="memory"):
+            loader = cached(Files(logged), "disk")
+            first = epoch(loader)
+        assert torch.equal(epoch(loader), first)
+        assert reads() == ROWS + 4  # each loader fills its own, and reads one batch again
+
+
 def test_a_file_that_was_opened_on_the_first_read_counts_for_every_sample():
     h5py = pytest.importorskip("h5py")
 
