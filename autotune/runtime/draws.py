@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from autotune.runtime import source
@@ -46,8 +47,13 @@ def _generators() -> Iterator[_Generator]:
     if hasattr(numpy, "set_state"):
         yield _Generator(lambda: numpy.get_state(legacy=False), numpy.set_state, _of_numpy)
     if hasattr(torch, "default_generator") and hasattr(torch, "cuda"):
-        for each in (torch.default_generator, *torch.cuda.default_generators):
-            yield _Generator(each.get_state, each.set_state, _of_torch)
+        host = torch.default_generator
+        yield _Generator(host.get_state, host.set_state, _of_torch)
+        # Asking for a GPU's state would start CUDA.
+        for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            get_state = partial(torch.cuda.get_rng_state, index)
+            set_state = partial(torch.cuda.set_rng_state, device=index)
+            yield _Generator(get_state, set_state, _of_torch)
 
 
 def _may_have_drawn(thread: threading.Thread) -> bool:

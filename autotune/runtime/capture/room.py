@@ -29,10 +29,18 @@ def require_for_check(inputs: Sequence[Tensor], trained: list[int], device: torc
         )
 
 
+def _allowed_share(device: torch.device) -> float:
+    """Return the share of the GPU to which the program has limited itself."""
+    try:
+        return torch.cuda.get_per_process_memory_fraction(device)
+    except (AttributeError, RuntimeError):  # only torch's own allocators keep such a limit
+        return 1.0
+
+
 def _free_bytes(device: torch.device) -> float:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    allowed = torch.cuda.get_per_process_memory_fraction(device) * total
+    allowed = _allowed_share(device) * total
     return min(free, allowed - torch.cuda.memory_reserved(device))
 
 
