@@ -49,6 +49,12 @@ def advice(bottleneck: Bottleneck, on_gpu: bool, batch_size: int) -> str:
     return ""
 
 
+def pinned(pins: dict[str, Any], changes: dict[str, Any]) -> str:
+    """Name the pins that are in force, if there are any."""
+    in_force = {name: value for name, value in pins.items() if changes.get(name) == value}
+    return f"Ran with {describe(in_force)}, as you pinned." if in_force else ""
+
+
 def speed(changes: dict[str, Any], measured: Measured, run: Run, as_measured: bool) -> list[str]:
     """`as_measured` is false if some of the tuned settings had to be dropped."""
     if not changes:

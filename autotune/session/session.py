@@ -145,8 +145,9 @@ class Session:
         if found is None:
             kept = tuning.study and not tuning.progress.problem and path
             state = "The next run goes on from its trials." if kept else "Nothing is saved."
-            ended = f"The script ended before the study did. {state}"
-            return [*notes, *(tuning.study.context.notes if tuning.study else ()), ended]
+            notes += tuning.study.context.notes if tuning.study else []
+            pinned = words.pinned(self.options.pins, tuning.changes)
+            return [*notes, pinned, f"The script ended before the study did. {state}"]
         baseline, clock = tuning.answers.baseline, seams.clock
         samples = clock.steps * baseline.batch_size * tuning.answers.setup.world_size
         run = words.Run(time.monotonic() - self._began, clock.step_s, clock.own_s, samples)
