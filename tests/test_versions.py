@@ -121,7 +121,7 @@ def test_a_search_tries_nothing_that_is_unavailable_and_says_so_in_one_line():
     tried = {(probe.settings.compile, probe.settings.fused_optimizer) for probe in machine.asked}
     assert tried == {("none", False)}
     assert [note for note in notes if "odd" in note] == [
-        "`fused_optimizer`, `compile` are off: this torch is odd."
+        "`fused_optimizer`, `compile` cannot be tried: this torch is odd."
     ]
 
 

@@ -81,7 +81,7 @@ class Space:
             if name not in self.limits and set(values) - {getattr(self.baseline, name), None}:
                 lost.setdefault(reason, []).append(f"`{name}`")
         for reason, names in lost.items():
-            context.note(f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} off: {reason}.")
+            context.note(f"{', '.join(names)} cannot be tried: {reason}.")
 
     @property
     def job_samples(self) -> int | None:
