@@ -92,6 +92,13 @@ def test_workers_that_would_differ_or_do_harm_are_not_added(call, parts, said):
 
 
 @pytest.mark.slow
+def test_starting_workers_counts_against_the_budget(call):
+    write(top="if __name__ != '__main__': print('a worker starts', flush=True); time.sleep(3)")
+    done = call("search", "--budget=6s", "--set=cache=none", "train.py", "spawn", "100000")
+    assert 1 <= (done.stdout + done.stderr).count("a worker starts") <= 4
+
+
+@pytest.mark.slow
 def test_with_no_fork_a_search_finds_the_cache(call):
     write(inside=NO_FORK)
     pins = "--set=num_workers=0", "--set=compile=none", "--set=autocast=none", "--budget=6s"

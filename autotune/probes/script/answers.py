@@ -160,7 +160,10 @@ class Answers:
         seams = self._seams
         self._apply(changes)
         for _ in range(_MOST_ATTEMPTS):
+            waited_s = seams.clock.data_s + seams.loaders.starts_s
             yield from timing.warm_up(seams)
+            if not self.setup.forks:  # workers that import torch anew take seconds to start
+                self.spent_s += seams.clock.data_s + seams.loaders.starts_s - waited_s
             if seams.steps.compiler:  # whose process would slow the measurement
                 seams.steps.compiler.stop()
             began_s, recordings = seams.clock.step_s, seams.steps.recordings
