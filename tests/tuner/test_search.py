@@ -194,6 +194,13 @@ def test_the_workers_under_a_cache_are_the_best_without_it():
     assert settings.cache == "memory" and settings.num_workers >= 4
 
 
+@pytest.mark.parametrize(("forks", "tried"), [(True, {False, True}), (False, {True})])
+def test_added_workers_that_start_by_spawn_are_always_kept(forks, tried):
+    machine = Scripted(Job(sample_s=1e-3), setup=Setup(forks=forks), data=RANDOM)
+    trials = machine.search(search=SAME).trials
+    assert {t.settings.persistent_workers for t in trials if t.settings.num_workers} == tried
+
+
 def test_a_slow_cache_is_timed_on_part_of_the_dataset():
     machine = Scripted(Job(sample_s=5e-3))
     machine.search(search=SAME)
