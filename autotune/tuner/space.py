@@ -145,10 +145,12 @@ class Space:
         if not settings.num_workers:
             plain = Settings() if baseline.num_workers else baseline
             idle |= {name: getattr(plain, name) for name in WORKER_OPTIONS}
-        elif not (self.facts.setup.forks or baseline.num_workers):
-            # Added workers that import torch anew in each epoch would only lose time.
-            if True in self.values("persistent_workers"):
-                idle["persistent_workers"] = True
+        # Added workers that import torch anew in each epoch would only lose time.
+        adds_by_spawn = settings.num_workers and not (
+            baseline.num_workers or self.facts.setup.forks
+        )
+        if adds_by_spawn and True in self.values("persistent_workers"):
+            idle["persistent_workers"] = True
         if not settings.on_cuda and (baseline.on_cuda or self.facts.setup.accelerator):
             idle |= {name: Settings.model_fields[name].default for name in CUDA_ONLY}
             if settings.cache == "device":
