@@ -1,6 +1,7 @@
 """How busy the cores, the memory and the GPU are."""
 
 import os
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -72,7 +73,7 @@ class Meter:
     def __init__(self, gpu_uuid: str | None, with_memory: bool = True) -> None:
         """The memory takes milliseconds to add up."""
         self._with_memory = with_memory
-        if with_memory:
+        if with_memory and sys.platform == "linux":
             with suppress(OSError):
                 Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         self._uuid, self._joules = gpu_uuid, gpu.energy_joules(gpu_uuid)

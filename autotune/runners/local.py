@@ -92,6 +92,7 @@ class _Child:
 
     def end(self) -> None:
         watchdog.kill(self.process.pid)
+        self.process.kill()  # or else the wait would never end where `taskkill` fails
         self.process.wait()
         assert self.process.stdin
         with suppress(OSError):

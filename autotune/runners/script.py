@@ -4,8 +4,10 @@ The search has a thread of its own only so that it can be written as a plain fun
 script take turns, and never run at the same time.
 """
 
+import logging
 import threading
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from inspect import GEN_RUNNING, getgeneratorstate
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -21,6 +23,17 @@ T = TypeVar("T")
 
 class ScriptEnded(BaseException):
     """Raised in the search, from `run`."""
+
+
+def _release_loggings_lock() -> None:
+    """Release the lock of `logging`, if this thread was left holding it.
+
+    A fork takes that lock, and a signal handler's exception can interrupt its release. That does
+    the script's thread no harm, but the search would wait for the lock for ever.
+    """
+    with suppress(RuntimeError):  # once it is not held
+        while True:
+            vars(logging)["_lock"].release()
 
 
 class ScriptRunner:
@@ -88,6 +101,7 @@ class ScriptRunner:
 
     def _let_it_run(self) -> Probe[Any] | None:
         """Give the search its turn, and return its next probe, or None if it has finished."""
+        _release_loggings_lock()
         if thread := self._unstarted:
             self._unstarted = None
             thread.start()

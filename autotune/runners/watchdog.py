@@ -48,11 +48,12 @@ class Originals:
             return
         copy = self.folder / hashlib.sha256(os.fsencode(path)).hexdigest()
         record = copy.with_suffix(".json")
+        claim = copy.with_suffix(".claim")
         try:
-            copy.with_suffix(".claim").touch(exist_ok=False)
+            claim.touch(exist_ok=False)
         except FileExistsError:  # another process is at it
             deadline = time.monotonic() + _COPY_WAIT_S
-            while not record.exists() and time.monotonic() < deadline:
+            while claim.exists() and not record.exists() and time.monotonic() < deadline:
                 time.sleep(0.01)
         if not record.exists():
             stamp, kind = _stamp(path), "file"
@@ -66,7 +67,11 @@ class Originals:
             elif in_place and stamp[0] > LARGEST_UPDATED_BYTES:
                 kind = "large"
             else:
-                shutil.copy2(path, copy, follow_symlinks=False)
+                try:
+                    shutil.copy2(path, copy, follow_symlinks=False)
+                except OSError:
+                    claim.unlink(missing_ok=True)  # or the next attempt would wait for this one
+                    raise
             copy.with_suffix(".part").write_text(json.dumps([path, kind, stamp]))
             copy.with_suffix(".part").replace(record)
         self._kept.add(path)

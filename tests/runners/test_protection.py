@@ -19,7 +19,7 @@ from autotune import ConfigError, Settings
 from autotune.probes import questions
 from autotune.records import Timing
 from autotune.runners.local import LocalRunner
-from autotune.runners.watchdog import Watchdog
+from autotune.runners.watchdog import Originals, Watchdog
 from autotune.tuner.journal import Journal
 from autotune.tuner.lock import sole_writer
 
@@ -159,6 +159,23 @@ def test_what_a_spawned_child_wrote_is_undone_with_a_launcher_for_python(method,
     done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
     assert "trial\n" in done.stderr and "That is undone." in done.stderr
     assert (tmp_path / "best.pt").read_bytes() == OLD
+
+
+def test_a_copy_that_failed_is_tried_again_without_a_wait(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    path = tmp_path / "best.pt"
+    path.write_text("old")
+    originals = Originals(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(PermissionError):
+        patch.setattr(shutil, "copy2", refuse)
+        originals.keep(str(path), in_place=False)
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waited for the failed copy"))
+    originals.keep(str(path), in_place=False)
+    path.write_text("newer")
+    assert originals.restore() == {}
+    assert path.read_text() == "old"
 
 
 def test_a_second_search_on_one_output_is_refused(tmp_path):

@@ -33,7 +33,8 @@ def run(tmp_path, monkeypatch):
     def run(text, plain=False):
         Path("train.py").write_text(START + text)
         start = [] if plain else ["-m", "autotune", "run", *EAGER]
-        return subprocess.run([sys.executable, *start, "train.py"], capture_output=True, text=True)
+        command = [sys.executable, *start, "train.py"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=240)
 
     return run
 
@@ -72,6 +73,19 @@ for _ in range(40):
 print(caught, signal.getsignal(signal.SIGALRM) is expire)
 """
     assert run(text).stdout.split() == ["40", "True"]
+
+
+def test_a_lock_that_an_interrupted_fork_left_held_does_not_stop_the_study(run):
+    text = """
+import logging
+logging._lock.acquire()
+for _ in range(60):
+    epoch()
+print("finished")
+"""
+    ours = run(text)
+    assert ours.stdout == "finished\n"
+    assert "goes on from its trials" in ours.stderr or "Wrote" in ours.stderr
 
 
 @pytest.mark.parametrize(
