@@ -49,10 +49,8 @@ def advice(bottleneck: Bottleneck, on_gpu: bool, batch_size: int) -> str:
     return ""
 
 
-def pinned(pins: dict[str, Any], changes: dict[str, Any]) -> str:
-    """Name the pins that are in force, if there are any."""
-    in_force = {name: value for name, value in pins.items() if changes.get(name) == value}
-    return f"Ran with {describe(in_force)}, as you pinned." if in_force else ""
+def pinned(changes: dict[str, Any]) -> str:
+    return f"Ran with {describe(changes)}, as you pinned." if changes else ""
 
 
 def speed(changes: dict[str, Any], measured: Measured, run: Run, as_measured: bool) -> list[str]:

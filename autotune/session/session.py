@@ -146,7 +146,7 @@ class Session:
             kept = tuning.study and not tuning.progress.problem and path
             state = "The next run goes on from its trials." if kept else "Nothing is saved."
             notes += tuning.study.context.notes if tuning.study else []
-            pinned = words.pinned(self.options.pins, tuning.changes)
+            pinned = words.pinned(tuning.pinned_changes(but=refused))
             return [*notes, pinned, f"The script ended before the study did. {state}"]
         baseline, clock = tuning.answers.baseline, seams.clock
         samples = clock.steps * baseline.batch_size * tuning.answers.setup.world_size

@@ -1,7 +1,7 @@
 """Decides, after each of a script's steps, which settings the next one runs with."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -247,6 +247,13 @@ class Tuning:
             found = self.outcome and self.outcome.tuned.settings
             changes = self.answers.changes(found or self.answers.baseline.replace(**changes))
         return {name: value for name, value in changes.items() if name not in self.seams.dropped}
+
+    def pinned_changes(self, but: Collection[str]) -> dict[str, Any]:
+        """Return the pins that change the script, which hold unless the baseline is being timed."""
+        assert self.answers
+        changes = self.answers.changes(self.answers.baseline.replace(**self._options.pins))
+        refused = {*but, *self.answers.fixed}
+        return {name: value for name, value in changes.items() if name not in refused}
 
     @property
     def saved_changes(self) -> dict[str, Any] | None:
