@@ -251,7 +251,9 @@ class Tuning:
     def pinned_changes(self, but: Collection[str]) -> dict[str, Any]:
         """Return the pins that change the script, which hold unless the baseline is being timed."""
         assert self.answers
-        changes = self.answers.changes(self.answers.baseline.replace(**self._options.pins))
+        search = self._options.job.config.search
+        pins = {name: values[0] for name, values in search.items() if len(values) == 1}
+        changes = self.answers.changes(self.answers.baseline.replace(**pins))
         refused = {*but, *self.answers.fixed}
         return {name: value for name, value in changes.items() if name not in refused}
 
