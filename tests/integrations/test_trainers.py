@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-import warnings
 
 import datasets
 import lightning
@@ -397,8 +396,8 @@ def test_settings_from_a_gpu_train_on_a_cpu():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_both_trainers_run_on_a_gpu(precision):
-    warnings.filterwarnings("ignore", "Transformers starts at the first GPU")  # if there are two
+def test_both_trainers_run_on_a_gpu(precision, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # or Transformers would use all
     settings = tuned(device="cuda:0", batch_size=8, autocast=precision, tf32=True, pin_memory=True)
     module, model = Module(), bert()
     assert fit(module, settings.replace(channels_last=True)).global_step == 4
