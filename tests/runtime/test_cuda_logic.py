@@ -74,7 +74,7 @@ def refusal_on_a_gpu(step, model):
     return str(refused.value)
 
 
-def test_a_cpu_tensor_and_rnn_dropout_are_not_captured():
+def test_a_cpu_tensor_and_rnn_dropout_are_not_captured(recording_torch):
     counter = torch.zeros((), dtype=torch.float64)
     assert "on the CPU" in refusal_on_a_gpu(lambda m, b: mse(m, b) * counter.add_(1), mlp())
     assert "dropout inside an RNN" in refusal_on_a_gpu(mse, Recurrent(4, 8, 2, dropout=0.5))
