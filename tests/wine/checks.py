@@ -61,9 +61,9 @@ def autotune(*words, folder):
 
 
 def run_caches_and_learns_the_same(folder):
-    """The job is long, since each process that checks the data takes Wine 20 s to start."""
-    plain = python("train.py", "200", "fixed", folder=folder)
-    tuned = autotune("run", "train.py", "200", "fixed", folder=folder)
+    """A worker takes Wine 20 s to start, so trying workers too would outlast the job."""
+    plain = python("train.py", "60", "fixed", folder=folder)
+    tuned = autotune("run", "--set=num_workers=0", "train.py", "60", "fixed", folder=folder)
     assert "cache: memory" in tuned.stderr, tuned.stderr
     assert tuned.stdout == plain.stdout, (tuned.stdout, plain.stdout)
     return tuned.stderr
