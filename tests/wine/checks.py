@@ -1,6 +1,7 @@
 """Uses each command as a Windows user would. `run`, beside this file, starts it under Wine."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -61,10 +62,10 @@ def autotune(*words, folder):
 
 
 def run_caches_and_learns_the_same(folder):
-    """A worker takes Wine 20 s to start, so trying workers too would outlast the job."""
+    """With the cache the job ends before its study, so the trials are what shows it."""
     plain = python("train.py", "60", "fixed", folder=folder)
-    tuned = autotune("run", "--set=num_workers=0", "train.py", "60", "fixed", folder=folder)
-    assert "cache: memory" in tuned.stderr, tuned.stderr
+    tuned = autotune("run", "-v", "train.py", "60", "fixed", folder=folder)
+    assert re.search(r"samples/s \(.*cache: memory", tuned.stderr), tuned.stderr
     assert tuned.stdout == plain.stdout, (tuned.stdout, plain.stdout)
     return tuned.stderr
 
