@@ -3,7 +3,7 @@
     python benchmarks/proof.py [NAME ...]
 
 Each dataset is built at a tenth of its size and whole. Two epochs fill and prove the cache. Then a
-cached epoch and a plain DataLoader's take turns three times, each training a two-layer perceptron
+cached epoch and a plain DataLoader's are timed once, each training a two-layer perceptron
 of width 256 with Adam, in batches of 32. The proof is the cached epoch's wait for its first batch.
 """
 
@@ -12,7 +12,6 @@ import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import contest
@@ -23,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import autotune
 
-BATCH, WIDTH, ROUNDS = 32, 256, 3
+BATCH, WIDTH = 32, 256
 
 
 class Array(Dataset):
@@ -88,8 +87,8 @@ def measure(kind: type[Array], rows: int) -> tuple[float, float, float]:
             sum(1 for _ in cached)
         if cached.cache_problem:
             raise RuntimeError(cached.cache_problem)
-        rounds = [(*epoch(cached), epoch(plain)[1]) for _ in range(ROUNDS)]
-    proof_s, cached_s, plain_s = map(median, zip(*rounds))
+        proof_s, cached_s = epoch(cached)
+        _, plain_s = epoch(plain)
     return proof_s, cached_s, plain_s
 
 

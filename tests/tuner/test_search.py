@@ -201,6 +201,13 @@ def test_added_workers_that_start_by_spawn_are_always_kept(forks, tried):
     assert {t.settings.persistent_workers for t in trials if t.settings.num_workers} == tried
 
 
+@pytest.mark.parametrize("forks", [True, False])
+def test_the_first_guess_spawns_no_workers_to_fill_a_cache(forks):
+    guess = Scripted(Job(sample_s=1e-3), setup=Setup(forks=forks)).search(search=SAME).trials[1]
+    assert guess.settings.cache == "memory"
+    assert bool(guess.settings.num_workers) == forks
+
+
 def test_a_slow_cache_is_timed_on_part_of_the_dataset():
     machine = Scripted(Job(sample_s=5e-3))
     machine.search(search=SAME)

@@ -65,7 +65,7 @@ def run_caches_and_learns_the_same(folder):
     """With the cache the job ends before its study, so the trials are what shows it."""
     plain = python("train.py", "60", "fixed", folder=folder)
     tuned = autotune("run", "-v", "train.py", "60", "fixed", folder=folder)
-    assert re.search(r"samples/s \(.*cache: memory", tuned.stderr), tuned.stderr
+    assert re.search(r"cache: memory.*: won", tuned.stderr), tuned.stderr
     assert tuned.stdout == plain.stdout, (tuned.stdout, plain.stdout)
     return tuned.stderr
 

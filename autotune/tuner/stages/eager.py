@@ -49,7 +49,9 @@ def expert_guess(space: Space, start: Settings) -> Settings | None:
     wanted: dict[str, Any] = dict.fromkeys(("fused_optimizer", "cuda_graph", "tf32"), True)
     wanted |= {"accumulate": min(space.values("accumulate")), "cache": space.values("cache")[-1]}
     pays_from = _WORKERS_PAY_ON_GPU if start.on_cuda else _WORKERS_PAY_ON_CPU
-    if facts.split.loader_s > pays_from * facts.split.step_s:
+    # Workers that start by spawn take longer than they would save in filling a cache once.
+    fills_alone = not facts.setup.forks and start.replace(cache=wanted["cache"]).resident
+    if facts.split.loader_s > pays_from * facts.split.step_s and not fills_alone:
         needed = min(workers_needed(facts), max(1, facts.cores - 1))  # one is the trainer's
         count = min(space.values("num_workers"), key=lambda n: (not n, abs(n - needed)))
         wanted |= _workers(start, count) | ({"persistent_workers": True} if count else {})
