@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # they import the compiler, which a script may never need
 
 OWN_PRECISION = "the script chooses its own precision"
 _AS_WRITTEN = Settings().only(RECORDED)
+_MONITORING = getattr(sys, "monitoring", None)  # from Python 3.12
 
 
 def _casts() -> bool:
@@ -31,8 +32,7 @@ def _casts() -> bool:
 
 def _is_debugged() -> bool:
     """Return whether a breakpoint may be waiting in the script's own lines."""
-    monitoring = getattr(sys, "monitoring", None)  # from Python 3.12
-    return bool(sys.gettrace() or (monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID)))
+    return bool(sys.gettrace() or (_MONITORING and _MONITORING.get_tool(_MONITORING.DEBUGGER_ID)))
 
 
 class Steps:

@@ -72,7 +72,7 @@ class Order:
 
     def skip(self, size: int) -> None:
         self._position += size
-        if self._rest is not None and self._position > len(self._rest):
+        if self._rest is not None and self._position > self._rest.numel():
             self._run_out()  # a short last batch is made by reading to the sampler's end
 
     @property
