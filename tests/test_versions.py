@@ -16,6 +16,9 @@ from autotune.settings import LOADING, RECORDED
 records = pytest.mark.skipif(
     torch.__version__ < support.FIRST_RECORDING_TORCH, reason="this torch records no step"
 )
+each_group = pytest.mark.parametrize(
+    "module", [loaders, optimizers, autograd, pytest.param(dynamo, marks=records)]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -31,14 +34,19 @@ def in_a_new_process(group):
     return support.why_broken(group)
 
 
-@pytest.mark.parametrize(
-    "module", [loaders, optimizers, autograd, pytest.param(dynamo, marks=records)]
-)
+@each_group
 def test_this_torch_passes_each_self_test_and_no_generator_moves(module):
     before = torch.get_rng_state()
     with torch.inference_mode():
         assert support.why_broken(module.GROUP) == ""
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@each_group
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_default_device_fails_no_self_test(module, device):
+    with torch.device(device):
+        assert support.why_broken(module.GROUP) == ""
 
 
 def test_a_pass_is_kept_for_that_torch_alone(monkeypatch):

@@ -178,7 +178,7 @@ def _remembers(x: torch.Tensor) -> Any:
 
 def _compiled_once(function: Any, *arguments: Any) -> Any:
     copy = own_copy(function)
-    with strict(lambda _: True, **RECORDING_OPTIONS):
+    with strict(lambda file: file == __file__, **RECORDING_OPTIONS):
         compile(copy, backend=lambda graph, _: graph.forward, fullgraph=True)(*arguments)
     return copy
 
