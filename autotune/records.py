@@ -241,8 +241,11 @@ class Facts:
 
 @dataclass(frozen=True)
 class Verdict:
+    """A runner's answer to a check."""
+
     problem: str = ""
     usage: Usage = field(default_factory=Usage)
+    compared: bool = True  # False if the runner had nothing to compare, so nothing is shown
 
     @property
     def passed(self) -> bool:
