@@ -4,6 +4,7 @@ Importing this module imports Dynamo, which takes a second or two.
 """
 
 import functools
+import itertools
 import os
 import random
 import re
@@ -31,7 +32,15 @@ RECORDING_OPTIONS = {
     "allow_rnn": True,
     "record_runtime_overhead": False,
 }
+# For a call with graph breaks. NumPy code stays NumPy's, and we split graphs for DDP ourselves.
+CALL_OPTIONS = {
+    **_RECORDING_SAFETY_OPTIONS,
+    "trace_numpy": False,
+    "optimize_ddp": False,
+    "record_runtime_overhead": False,
+}
 _process_options: dict[str, Any] = {}
+_copies = itertools.count()
 
 
 def failure_type() -> type[Exception]:
@@ -73,7 +82,7 @@ def strict(is_users: Callable[[str], bool], **more: Any) -> Iterator[None]:
             _break_graph("it calls a memoised function")
         return call_wrapper(wrapper, *arguments, **named)
 
-    others = {k: v for k, v in (_process_options | more).items() if hasattr(config, k)}
+    others = {k: v for k, v in (more | _process_options).items() if hasattr(config, k)}
     generators.__init__ = _refuse_generator
     wrappers.call_function = call_unless_memoised
     try:
@@ -102,19 +111,99 @@ def noting_functions() -> Iterator[list[type]]:
         variable.call_apply = call_apply
 
 
-def compile(function: Any, **options: Any) -> Any:
-    """Call torch.compile, whose first call in a process would turn off distributions' checks."""
+@contextmanager
+def _kept_validation() -> Iterator[None]:
+    """Keep the distributions' checks, which Dynamo's first use in a process would turn off."""
     validates = torch.distributions.Distribution._validate_args
-    compiled = torch.compile(function, **options)
+    yield
     if validates and not torch.distributions.Distribution._validate_args:
         torch.distributions.Distribution.set_default_validate_args(True)
         torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()  # so that the user's still does
-    return compiled
+
+
+def compile(function: Any, **options: Any) -> Any:
+    """Call torch.compile."""
+    with _kept_validation():
+        return torch.compile(function, **options)
+
+
+# Given the code of a frame, and a function that has Dynamo read it. It returns what that function
+# does, or None to have the frame run as written.
+Reader = Callable[[types.CodeType, Callable[[], Any]], Any]
+
+
+class _Callback:
+    """What Python calls for each frame that has no compiled code yet."""
+
+    def __init__(self, dynamos: Any, read: Reader) -> None:
+        self._torchdynamo_orig_backend = dynamos
+        self._read = read
+
+    def __call__(self, frame: Any, *rest: Any) -> Any:
+        convert = functools.partial(self._torchdynamo_orig_backend, frame, *rest)
+        return self._read(frame.f_code, convert) or torch._dynamo.types.ConvertFrameReturn()
+
+
+def with_graph_breaks(backend: Callable[..., Any], read: Reader) -> Callable[[Any], Any]:
+    """Return a decorator like torch.compile, under which `read` surrounds all of Dynamo's work.
+
+    Options and filters that `read` sets then never reach the user's own code, and cost no time
+    once the code has been read.
+    """
+    with _kept_validation():
+        decorator: Any = torch._dynamo.optimize(backend)
+    decorator.callback = _Callback(decorator.callback, read)
+    return decorator  # type: ignore[no-any-return]
+
+
+def is_checkpoint(target: Any) -> bool:
+    return getattr(target, "__name__", "") == "tag_activation_checkpoint"
+
+
+def has_checkpoint_context(body: torch.fx.GraphModule) -> bool:
+    return "_checkpoint_context_fn" in body.meta
+
+
+def mode_change(node: torch.fx.Node) -> bool | None:
+    """Return the gradient mode that a node sets, if it sets one."""
+    return bool(node.args[0]) if node.target is torch._C._set_grad_enabled else None
+
+
+def autocast_change(node: torch.fx.Node) -> int:
+    """Return 1 for a node that enters an autocast block, -1 for one that leaves it, or else 0."""
+    modes = torch.amp.autocast_mode
+    return int(node.target is modes._enter_autocast) - int(node.target is modes._exit_autocast)
+
+
+def fix_size(tensor: torch.Tensor, dim: int) -> None:
+    """Have `dynamic=True` leave this one size static."""
+    torch._dynamo.mark_static(tensor, dim)
+
+
+def inductor_compile(graph: Any, examples: list[Any], options: dict[str, Any]) -> Any:
+    """Compile one of Dynamo's graphs so that its backward pass can run more than once."""
+    from torch import _inductor
+    from torch._functorch import config
+
+    # The backward pass of eager PyTorch runs outside the forward pass's autocast.
+    with config.patch(donated_buffer=False, backward_pass_autocast="off"):
+        return _inductor.compile(graph, examples, options)
+
+
+def independent_sizes() -> Any:
+    """Return a context in which two sizes that happen to be equal are not taken for one."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
 
 
 def own_copy(function: Any) -> Any:
-    """Copy a function, since Dynamo keeps what it compiles on its code and in its globals."""
-    return types.FunctionType(function.__code__.replace(), dict(function.__globals__))
+    """Copy a function, since Dynamo keeps what it compiles on its code and in its globals.
+
+    It keeps the sizes that it has seen under the function's name.
+    """
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
+    return types.FunctionType(code, dict(function.__globals__))
 
 
 def _entry_finder() -> Any:
@@ -202,11 +291,31 @@ def _refuses(function: Any, why: str) -> bool:
     return False
 
 
+def _lets_us_surround_its_reading() -> bool:
+    read: list[types.CodeType] = []
+    graphs: list[Any] = []
+
+    def backend(graph: Any, _: Any) -> Any:
+        graphs.append(graph)
+        return graph.forward
+
+    def surround(code: types.CodeType, convert: Callable[[], Any]) -> Any:
+        read.append(code)
+        return convert()
+
+    copy = own_copy(_calls_a_layer)
+    compiled = with_graph_breaks(backend, surround)(copy)
+    for _ in range(2):
+        compiled(torch.nn.Tanh(), torch.zeros(1, device="cpu"))
+    return read.count(copy.__code__) == len(graphs) == 1
+
+
 def _self_test() -> bool:
     state = random.getstate()
     try:
         return (
             _notices_a_new_hook()
+            and _lets_us_surround_its_reading()
             and _refuses(_draws, "random generator")
             and _refuses(_remembers, "memoised")
         )
@@ -224,6 +333,11 @@ GROUP = Group(
         "torch._dynamo.variables.misc:RandomVariable",
         "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
         "torch._dynamo.variables.functions:WrapperUserFunctionVariable",
+        "torch._dynamo.types:ConvertFrameReturn",
+        "torch._dynamo:config.trace_numpy",
+        "torch._functorch.config:donated_buffer",
+        "torch._functorch.config:backward_pass_autocast",
+        "torch.amp.autocast_mode:_enter_autocast",
         "torch.distributions:Distribution._validate_args",
     ),
     _self_test,

@@ -13,8 +13,9 @@ from autotune.machine.usage import tree_bytes
 from autotune.probes.dataset import first_keys
 from autotune.probes.questions import CheckEdgeBatches, Compare, CompareUpdate
 from autotune.records import Usage, Verdict
-from autotune.runtime import distributed, tree
+from autotune.runtime import distributed, numerics, tree
 from autotune.runtime.data import reads
+from autotune.runtime.numerics import Precision
 from autotune.runtime.step import layers
 from autotune.settings import Settings
 from autotune.workload import loops
@@ -23,13 +24,7 @@ from autotune.workload.workload import Workload, seed
 
 _DENSE_UP_TO = 2**26  # values. A graph's adjacency matrix would not fit in memory
 _KEPT = 2048  # values of each tensor
-# Relative errors that are allowed: in float32, in TF32, and in 16 bits.
-_TOLERANCES = {
-    "loss": (1e-3, 0.01, 0.05),
-    "gradient": (0.01, 0.1, 0.25),
-    "weight update": (0.05, 0.25, 0.6),
-    "buffer": (1e-3, 0.01, 0.05),
-}
+_COMPARED = ("loss", "gradient", "weight update", "buffer")
 _RECORDERS = ("compile", "cuda_graph", "fused_optimizer")  # they must draw what eager PyTorch does
 Steps = list[dict[str, Tensor]]
 
@@ -120,7 +115,7 @@ def _errors(steps: Steps, reference: Steps, scaled: bool) -> dict[str, float]:
     pairs = [(s, r) for s, r in zip(steps, reference) if r["loss"].isfinite().all()]
     sound = [(s, r) for s, r in pairs if s["gradient"].isfinite().all() or not scaled]
     errors = {}
-    for name in _TOLERANCES:
+    for name in _COMPARED:
         chosen = pairs if name in ("loss", "buffer") else sound
         if name == "weight update" and len(sound) < len(pairs):
             continue
@@ -130,27 +125,17 @@ def _errors(steps: Steps, reference: Steps, scaled: bool) -> dict[str, float]:
             weighed = name == "weight update" and known["gradient"].any()
             weight = known["gradient"].abs() if weighed else 1.0
             finite = known[name].isfinite()  # as a buffer that masks with -inf is not
-            gap = ((step[name] - known[name]) * weight)[finite].norm()
-            sizes = [(r[name] * weight)[finite].norm() for _, r in chosen]
-            worst = max(worst, float((gap / (max(sizes) + 1e-12)).nan_to_num(math.inf, math.inf)))
+            ours, theirs = ((side[name] * weight)[finite] for side in (step, known))
+            largest = max(float((r[name] * weight)[finite].norm()) for _, r in chosen)
+            worst = max(worst, numerics.relative_error([ours], [theirs], largest))
         errors[name] = distributed.mean(worst)[0]
     return errors
 
 
-def _problem(errors: dict[str, float], precision: int, noise: dict[str, float]) -> str:
-    for name, error in errors.items():
-        if error == math.inf:
-            return f"the {name} overflows or is not a number"
-        allowed = _TOLERANCES[name][precision] + 2 * noise.get(name, 0.0)
-        if error > allowed:
-            return f"the {name} is {error:.1%} off the baseline's, and {allowed:.1%} is allowed"
-    return ""
-
-
-def _precision(*both: Settings) -> int:
+def _precision(*both: Settings) -> Precision:
     if any(settings.autocast != "none" for settings in both):
-        return 2
-    return int(any(settings.device != "cpu" for settings in both))  # cuDNN uses TF32 by default
+        return Precision.HALF
+    return Precision(any(settings.device != "cpu" for settings in both))
 
 
 def _collated(workload: Workload, settings: Settings, rows: list[Any]) -> Any:
@@ -201,21 +186,24 @@ def _difference(workload: Workload, settings: Settings, other: Settings, batches
         return "the baseline's own loss is not a number, so there is nothing to compare"
     errors = _errors(recorded(settings), reference, scaled)
     precision = _precision(settings, other)
-    if not _problem(errors, precision, {}) or math.inf in errors.values():
-        return _problem(errors, precision, {})
-    # What is left is held against the model's own sensitivity.
+    problem = numerics.first_excess(errors, precision, dict)
+    if not problem or math.inf in errors.values():
+        return problem
     alike = _draw_alike(settings, other)
     if not alike:
         reference = _record(workload, other, batches, dropout=False)
         errors = _errors(_record(workload, settings, batches, dropout=False), reference, scaled)
 
-    def sensitivity(rounding: torch.dtype) -> dict[str, float]:
+    def disturbed_by(rounding: torch.dtype) -> dict[str, float]:
         disturbed = _record(workload, other, batches, alike, rounding, 0 if alike else 1000)
         return _errors(disturbed, reference, False)
 
-    noise = sensitivity((torch.float32, torch.float16, torch.bfloat16)[precision])
-    # Rounding may move a gradient far, but a loss that it moves is a different model.
-    return _problem(errors, precision, {**noise, "loss": sensitivity(torch.float32)["loss"]})
+    def sensitivity() -> dict[str, float]:
+        """Rounding may move a gradient far, but a loss that it moves is a different model."""
+        noise = disturbed_by((torch.float32, torch.float16, torch.bfloat16)[precision])
+        return {**noise, "loss": disturbed_by(torch.float32)["loss"]}
+
+    return numerics.first_excess(errors, precision, sensitivity)
 
 
 def compare(workload: Workload, probe: Compare) -> Verdict:
@@ -238,8 +226,7 @@ def compare_update(workload: Workload, probe: CompareUpdate) -> Verdict:
         _record(workload, side, workload.batches(side, side.accumulate), dropout=False)[-1]
         for side in (probe.baseline.replace(**sizes), probe.baseline)
     ]
-    gap = (last[0]["gradient"] - last[1]["gradient"]).norm() / (last[1]["gradient"].norm() + 1e-12)
-    (error,) = distributed.mean(float(gap))
+    (error,) = distributed.mean(numerics.relative_error(*([side["gradient"]] for side in last)))
     if error <= (1e-3, 5e-3, 0.03)[_precision(probe.baseline)]:
         return Verdict()
     return Verdict(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from autotune._torch import autograd, compilers, loaders, optimizers
+from autotune._torch import autograd, calls, compilers, loaders, optimizers
 from autotune._torch.group import Group
 from autotune.errors import Cause, Reason, ignoring_warnings
 from autotune.machine import cache_folder
@@ -86,7 +86,7 @@ def why_no_recording() -> str:
     if tuple(map(int, torch.__version__.split(".")[:2])) < FIRST_RECORDING_TORCH:
         first = ".".join(map(str, FIRST_RECORDING_TORCH))
         return f"recording a step needs torch {first} or later, and this is {torch.__version__}"
-    return why_broken(autograd.GROUP)
+    return why_broken(autograd.GROUP) or why_broken(calls.GROUP)
 
 
 def why_no_compiler(device_type: str) -> str:

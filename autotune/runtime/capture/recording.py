@@ -1,8 +1,9 @@
 """One graph of a step, made into one function for its forward and its backward pass."""
 
+import math
+import sys
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,35 +14,18 @@ from torch.fx import GraphModule
 from autotune import _torch
 from autotune.errors import Cause
 from autotune.runtime import process, support
-from autotune.runtime.capture import first_run, kernels, refusals, room, value_checks
+from autotune.runtime.capture import kernels, refusals, room, value_checks
 from autotune.runtime.capture.background import Compiler, NotYet
 from autotune.runtime.capture.cuda_graphs import Captured, Graphs
-from autotune.runtime.capture.first_run import Rewind, agree
 from autotune.runtime.capture.gradients import Delivery, Pending
-from autotune.runtime.capture.refusals import Unrecordable
+from autotune.runtime.capture.refusals import DIFFERS, Mismatch, Unrecordable
 from autotune.runtime.capture.uploads import Uploads
-from autotune.runtime.capture.variant import Variant
-
-# The relative error that reordered sums can give: in float32 on a CPU, in TF32, and in 16 bits.
-_EXACT, _TF32, _HALF = 0.01, 0.05, 0.25
-# By which a variant may move the loss, where the script has 32 bits.
-_TF32_LOSS, _HALF_LOSS = 0.005, 0.05
+from autotune.runtime.capture.variant import Variant, own_precision
+from autotune.runtime.numerics import Comparison, LossCheck, Rewind, Run, forward_run, fresh_casts
 
 
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-@contextmanager
-def _fresh_casts() -> Iterator[None]:
-    """Autocast would reuse a weight's cast from outside the recording."""
-    was = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(was)
-        torch.clear_autocast_cache()
 
 
 def _casts_to_fp16(graph: GraphModule) -> bool:
@@ -86,6 +70,8 @@ class Recording:
             self._scales = [torch.ones(like.shape, dtype=like.dtype, device=self._device)]
         self._variant, self._compiler = variant, compiler
         self._forward = variant.of(graph, self._device) if variant else graph
+        self._precise = variant.in_own_layout().of(graph, self._device) if variant else graph
+        self._loss_check = LossCheck(variant.precision) if variant.precision else None
         self._traced: tuple[GraphModule, str] | None = None
         cast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self.precision = partial(torch.autocast, kind, *cast)  # as the script has it here
@@ -120,9 +106,9 @@ class Recording:
         self._scales[0].fill_(scale)
 
     def _joint(self, *inputs: Tensor) -> list[Tensor]:
-        return self._differentiate(self._forward, inputs)
+        return self._differentiated(self._forward, *inputs)
 
-    def _differentiate(self, forward: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _differentiated(self, forward: Any, *inputs: Tensor) -> list[Tensor]:
         leaves = list(inputs)
         scale = leaves.pop() if self._scales else None
         for index in self.trained:
@@ -139,54 +125,61 @@ class Recording:
         inputs = [tensor.data for tensor in given]
         if self._mode != "none":
             if self._traced is None:
-                with _fresh_casts(), self._variant.products():
+                with fresh_casts(), self._variant.products():
                     graph = kernels.trace(value_checks.with_flag(self._joint, self._device), inputs)
                     self._traced = graph, kernels.key_of(graph, inputs, self._mode)
             self._compiler.wait_for(self._traced[0], inputs, self._mode, self._traced[1])
         room.require_for_check(inputs, self.trained, self._device)
-        rewind = Rewind(inputs, self._device)
-        before = process.generator_states(self._device)
-        try:
-            with _fresh_casts():
-                expected = first_run.on_host(self._differentiate(self.graph, inputs))
-                self.written, drawn = rewind.written(), process.generator_states(self._device)
-                self.draws = not all(map(torch.equal, before, drawn))
-                changed = first_run.on_host([inputs[index] for index in self.written])
-                self._check_layout(inputs, expected)
-                with self._variant.products():
+        precision = max(self._variant.precision, own_precision(self.graph, self._device))
+        with self._variant.products():
+            eager = self._as_run(partial(self._differentiated, self._precise))
+            comparison = Comparison(eager, inputs, self.trained, self._device)
+            self.written = comparison.written
+            self.draws = comparison.draws
+            self._check_layout(inputs, comparison.expected.gradients)
+            laid_out = self._as_run(partial(self._differentiated, self._forward))
+            if self._variant.channels_last and (problem := comparison.problem(laid_out, precision)):
+                raise Mismatch("channels_last", f"{DIFFERS}: {problem}")
+            try:
+                with fresh_casts():
                     run = self._compile(given, inputs)
-                rewind()
-                results = run(*inputs)
-            count, tolerance = self.count, self._tolerance()
-            if not (
-                agree(results[:count], expected[:count], tolerance)
-                and agree([results[self.loss]], [expected[self.loss]], self._loss_tolerance())
-                and agree(results[count:], expected[count:], tolerance)
-                and agree([inputs[index] for index in self.written], changed, tolerance)
-                and all(map(torch.equal, drawn, process.generator_states(self._device)))
-            ):
-                problem = "its first run did not give what eager PyTorch gives"
-                raise Unrecordable(problem, Cause.MISMATCH if self._variant else Cause.UNRECORDABLE)
-        finally:
-            rewind()
-        self._note_copies(inputs, results)
+            finally:
+                comparison.rewind()
+
+            def replayed(*tensors: Tensor) -> Sequence[Tensor]:
+                results: Sequence[Tensor] = run(*tensors)
+                self._note_copies(inputs, results)
+                return results
+
+            if problem := comparison.problem(self._as_run(replayed), precision):
+                raise Unrecordable(f"{DIFFERS}: {problem}")
         self._run = run
 
-    def _loss_tolerance(self) -> float:
-        if self._variant.autocast != "none":
-            return _HALF_LOSS
-        return _TF32_LOSS if self._variant.tf32 else _HALF
+    def _as_run(self, function: Callable[..., Sequence[Tensor]]) -> Run:
+        def run(inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+            results = function(*inputs)
+            return results[: self.count], results[self.count :]
 
-    def _tolerance(self) -> float:
-        if self._variant.autocast != "none":
-            return _HALF
-        halves = (torch.float16, torch.bfloat16)
-        values = [refusals.value(node) for node in refusals.nodes(self.graph)]
-        if any(getattr(each, "dtype", None) in halves for each in values):
-            return _HALF
-        return _EXACT if self._device.type == "cpu" else _TF32
+        return run
 
-    def _check_layout(self, inputs: list[Tensor], results: list[Tensor]) -> None:
+    def _check_precision(self, given: Sequence[Tensor], check: LossCheck) -> None:
+        """Compare the loss at both precisions. Raise `NotYet` if it takes more batches to tell."""
+        inputs = [tensor.data for tensor in given]
+        room.require_for_check(inputs, self.trained, self._device)
+        variant = self._variant
+        comparison = Comparison(forward_run(self.graph), inputs, self.trained, self._device)
+        lowered_run = forward_run(self._precise, variant.products)
+        problem = comparison.problem(lowered_run, variant.precision)
+        own = float(comparison.expected.results[self.loss])
+        if not problem and math.isfinite(own):
+            lowered = float(comparison.latest.results[self.loss])
+            problem = check.add((lowered - own) / max(abs(own), sys.float_info.min))
+        if problem:
+            raise Mismatch(variant.precision_setting, problem)
+        if check.is_due:
+            raise NotYet
+
+    def _check_layout(self, inputs: list[Tensor], results: Sequence[Any]) -> None:
         if any(result.layout != torch.strided for result in results):
             raise Unrecordable(
                 "the model has sparse gradients. Use `sparse=False` in its embeddings"
@@ -231,7 +224,7 @@ class Recording:
         rewind = Rewind(detached, self._device)
         try:
             assert self._graphs is not None
-            with _fresh_casts():
+            with fresh_casts():
                 self._run = Captured(
                     self._function, detached, self._copied, self.written, self._graphs
                 )
@@ -240,9 +233,11 @@ class Recording:
 
     def _prepare(self, inputs: Sequence[Tensor]) -> None:
         try:
+            if self._loss_check and self._loss_check.is_due:
+                self._check_precision(inputs[: len(inputs) - len(self._scales)], self._loss_check)
             if self._run is None:
                 self._build(inputs)
-            elif moved := self._run.moved(inputs):
+            elif self._graphs is not None and (moved := self._run.moved(inputs)):
                 self._capture_anew(inputs, moved)
         except (Unrecordable, NotYet):
             raise
@@ -265,8 +260,10 @@ class Recording:
 
     def _replay(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         static = self._graphs is not None
-        if static or self._run is None:
+        if static or self._run is None or self._loss_check:
             self._prepare((*inputs, *self._scales))
+        if self._loss_check:
+            self._loss_check.count_step()
         pending = self.pending = Pending(self, inputs, self._attaches)
         try:
             results = self._run(*inputs, *self._scales)

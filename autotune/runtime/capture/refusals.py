@@ -13,6 +13,7 @@ from autotune.runtime import guest, source, support, tree
 
 Lines = list[tuple[str, int]]  # files and line numbers, from the innermost call outwards
 NO_GRAPH = Cause.NO_GRAPH
+DIFFERS = "its first run did not give what eager PyTorch gives"
 A_VALUE = "a value that the step reads"
 KEEP_IN_TENSORS = (
     "Keep the value in a tensor on the device, or return it and read it outside the step"
@@ -23,13 +24,21 @@ _MOVE_OUT = (
 )
 # Operations that hold other graphs. Dynamo has guarded both directions of an autograd.Function.
 _SAFE_CONTAINERS = {"autograd_function_apply", "wrap_with_set_grad_enabled", "wrap_with_autocast"}
-_AUTOGRAD_METHODS = {"register_hook", "retain_grad", "requires_grad_", "backward", "detach_"}
+AUTOGRAD_METHODS = {"register_hook", "retain_grad", "requires_grad_", "backward", "detach_"}
 
 
 class Unrecordable(Exception):
     def __init__(self, problem: str, cause: Cause = Cause.UNRECORDABLE) -> None:
         self.reason = Reason(problem, cause)
         super().__init__(self.reason)
+
+
+class Mismatch(Unrecordable):
+    """One setting changes what a graph computes. The others may still hold."""
+
+    def __init__(self, setting: str, problem: str) -> None:
+        super().__init__(problem, Cause.MISMATCH)
+        self.setting = setting
 
 
 def value(node: Node) -> Any:
@@ -41,14 +50,21 @@ def outputs(module: GraphModule) -> Sequence[Node]:
     return cast(Sequence[Node], module.graph.output_node().args[0])
 
 
+def _innermost(lines: Lines) -> str:
+    """Return the file of the innermost line that is not torch's own, or ours."""
+    return next(file for file, _ in lines if source.blame([(file, 0)]))
+
+
 def _refusal(
     lines: Lines, fact: str, remedy: str, cause: Cause = Cause.UNRECORDABLE
 ) -> Unrecordable:
+    """Name the line and the fact, and the remedy unless the line is in an installed library."""
     line = source.blame(lines) or "the step"
     if validates(lines):
         fact = "has torch.distributions check its arguments, which reads their values"
         remedy = VALIDATE_ARGS
-    return Unrecordable(f"{line} {fact}. {remedy}", cause)
+    is_a_librarys = source.blame(lines) and not source.is_users(_innermost(lines))
+    return Unrecordable(f"{line} {fact}" if is_a_librarys else f"{line} {fact}. {remedy}", cause)
 
 
 def validates(lines: Lines) -> bool:
@@ -56,9 +72,13 @@ def validates(lines: Lines) -> bool:
     return any(file == torch.distributions.distribution.__file__ for file, _ in lines)
 
 
-def at(node: Node, fact: str, remedy: str, cause: Cause = Cause.UNRECORDABLE) -> Unrecordable:
+def lines_of(node: Node) -> Lines:
     frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
-    return _refusal([(file, int(line)) for file, line in reversed(frames)], fact, remedy, cause)
+    return [(file, int(line)) for file, line in reversed(frames)]
+
+
+def at(node: Node, fact: str, remedy: str, cause: Cause = Cause.UNRECORDABLE) -> Unrecordable:
+    return _refusal(lines_of(node), fact, remedy, cause)
 
 
 def from_dynamo(error: Exception) -> Unrecordable:
@@ -117,7 +137,7 @@ def check(module: GraphModule, inputs: list[Any]) -> None:
             raise at(node, "depends on a tensor's values", KEEP_IN_TENSORS)
         if any(isinstance(given, torch.Generator) for given in node.kwargs.values()):
             raise at(node, "draws from a generator of its own", "Use torch's global generator")
-        if node.op == "call_method" and name in _AUTOGRAD_METHODS:
+        if node.op == "call_method" and name in AUTOGRAD_METHODS:
             raise at(node, f"calls `{name}`, which a replay would skip", "Do that outside the step")
         if isinstance(node.target, torch._ops.HigherOrderOperator) and name not in _SAFE_CONTAINERS:
             raise at(

@@ -1,6 +1,7 @@
 """Counts the memory that a recording's check or its CUDA Graph would take, before it takes any."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +17,11 @@ _HOST_SHARE = 0.5  # of the free memory. The kernel ends a process that takes to
 _STEPS_OF_ROOM = 3
 
 
-def require_for_check(inputs: Sequence[Tensor], trained: list[int], device: torch.device) -> None:
+def require_for_check(inputs: Sequence[Any], trained: list[int], device: torch.device) -> None:
     """Refuse unless the host can hold a copy of the weights, and the gradients to compare."""
     gradients = sum(inputs[index].nbytes for index in trained)
     sets = 2 if device.type == "cpu" else 1
-    needed = sum(tensor.nbytes for tensor in inputs) + sets * gradients
+    needed = sum(tensor.nbytes for tensor in inputs if isinstance(tensor, Tensor)) + sets * gradients
     free = resources.usable_memory()[1]
     if needed > _HOST_SHARE * free:
         raise Unrecordable(

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from autotune.runtime.capture import refusals
-from autotune.runtime.capture.first_run import Rewind
 from autotune.runtime.capture.refusals import NO_GRAPH, Unrecordable
+from autotune.runtime.numerics import Rewind
 
 _COPIES = ("to", "cuda", torch.tensor, torch.as_tensor, torch.asarray)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -75,7 +76,7 @@ class _Checking(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _CHECKS and (valid := _CHECKS[func](*args, **kwargs or {})) is not None:
-            self.valid.append(valid.all())
+            self.valid.append(valid)
         return func(*args, **kwargs or {})
 
 
@@ -85,12 +86,30 @@ def with_flag(function: Function, device: torch.device) -> Function:
     def flagged(*inputs: Tensor) -> Sequence[Tensor]:
         with _Checking() as checking:
             results = function(*inputs)
-        valid = torch.ones((), dtype=torch.bool, device=device)
-        for each in checking.valid:
-            valid = valid & each.to(device)
-        return [*results, valid]
+        return [*results, _all_valid(device, *checking.valid)]
 
     return flagged
+
+
+def _all_valid(device: torch.device, *checks: Tensor | None) -> Tensor:
+    valid = torch.ones((), dtype=torch.bool, device=device)
+    for each in checks:
+        if each is not None:
+            valid = valid & each.all().to(device)
+    return valid
+
+
+def add_flag(graph: Graph, device: torch.device) -> None:
+    """Give one of Dynamo's graphs the same last result as `with_flag` gives a function."""
+    checks = []
+    for node in list(graph.nodes):
+        target = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
+        if node.op.startswith("call_") and target in _CHECKS:
+            with graph.inserting_before(node):
+                checks.append(graph.call_function(_CHECKS[target], node.args, node.kwargs))
+    output: Any = graph.output_node()
+    with graph.inserting_before(output):
+        output.args = ((*output.args[0], graph.call_function(_all_valid, (device, *checks))),)
 
 
 def heeding_flag(kernels: Function) -> Function:

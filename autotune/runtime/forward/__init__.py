@@ -1,0 +1,5 @@
+"""Runs a model's call in lower precision, in channels-last or compiled, one checked graph at a time.
+
+`engine.py` has Dynamo read the call. `graph.py` checks each graph that it finds, `parts.py` splits
+the graph where autograd must see a tensor, and `kernels.py` compiles a part.
+"""

@@ -1,0 +1,170 @@
+"""Runs a part of a graph as one operation of autograd's, which decides at `backward` what to do.
+
+The plain backward pass gets the part's own. Any other runs the part again in eager PyTorch, with
+the same random numbers: `create_graph`, or a gradient for results that had none before. Compiled
+code would raise there, or give zeros to a weight that eager PyTorch leaves without a gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from autotune import _torch
+from autotune._torch import calls
+from autotune.runtime import process
+from autotune.runtime.capture.variant import Variant
+
+Function = Callable[..., Sequence[Any]]
+_FREED = (
+    "Trying to backward through the graph a second time (or directly access saved tensors after "
+    "they have already been freed). Specify retain_graph=True if you need to backward through the "
+    "graph a second time or if you need to access saved tensors after calling backward."
+)
+_CHANGED = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation"
+)
+
+
+class Declined(Exception):
+    """A part's quicker function will not take these inputs, so the eager one must."""
+
+
+@dataclass
+class Isolated:
+    """One part. `fast` stands in for `eager`, if gradients come for just the results in `used`."""
+
+    eager: Function
+    variant: Variant
+    device: torch.device
+    trained: list[int]  # the inputs that need a gradient
+    differentiable: list[int]  # and the results
+    written: list[int] = field(default_factory=list)
+    draws: bool = True
+    fast: Function | None = None
+    used: frozenset[int] = frozenset()
+    calls: int = 0
+    misses: int = 0  # calls that `fast` did not serve to the end
+
+    def leaves(self, inputs: Sequence[Any]) -> list[Any]:
+        leaves = list(inputs)
+        for index in self.trained:
+            leaves[index] = inputs[index].detach().requires_grad_()
+        return leaves
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        self.calls += 1
+        call = _Call(self, inputs)
+        leaves = self.leaves(inputs)
+        with self.variant.products():
+            try:
+                results = (self.fast or self.eager)(*leaves)
+            except Declined:
+                self.misses += 1
+                call.rewind()
+                return self.eager(*inputs)
+        if not self.differentiable:
+            return results
+        call.keep(leaves, results)
+        joined: Sequence[Any] = _Joined.apply((call, results), *(inputs[i] for i in self.trained))
+        return joined
+
+
+class _Call:
+    """What one call's backward pass needs."""
+
+    def __init__(self, part: Isolated, inputs: Sequence[Any]) -> None:
+        self.part = part
+        self._inputs = inputs
+        self._before = [inputs[index].detach().clone() for index in part.written]
+        self._generators = process.generator_states(part.device) if part.draws else None
+
+    def rewind(self) -> None:
+        for index, before in zip(self.part.written, self._before):
+            self._inputs[index].data.copy_(before)
+        if self._generators:
+            process.set_generator_states(self._generators, self.part.device)
+
+    def keep(self, leaves: list[Any], results: Sequence[Any]) -> None:
+        part = self.part
+        kind = part.device.type
+        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self._versions = self._current_versions()
+        self._leaves = [leaves[index] for index in part.trained]
+        self._edges = {
+            index: get_gradient_edge(results[index])
+            for index in part.differentiable
+            if results[index].requires_grad
+        }
+
+    def _current_versions(self) -> list[int]:
+        return [_torch.version(each) if isinstance(each, Tensor) else 0 for each in self._inputs]
+
+    def backward(self, given: dict[int, Tensor]) -> Sequence[Tensor | None]:
+        part = self.part
+        is_plain = not torch.is_grad_enabled()
+        if part.fast is None and is_plain:
+            part.used |= given.keys()
+        elif not is_plain or given.keys() != part.used:
+            part.misses += 1
+            return self._anew(given)
+        with part.variant.products():
+            return torch.autograd.grad(
+                [self._edges[index] for index in given],
+                self._leaves,
+                list(given.values()),
+                retain_graph=calls.retains_graph(),
+                allow_unused=True,
+            )
+
+    def _anew(self, given: dict[int, Tensor]) -> Sequence[Tensor | None]:
+        part = self.part
+        pairs = enumerate(zip(self._versions, self._current_versions()))
+        if any(was != now and index not in part.written for index, (was, now) in pairs):
+            raise RuntimeError(_CHANGED)
+        creates_graph = torch.is_grad_enabled()
+        autocast = torch.autocast(*self._autocast, cache_enabled=False)
+        with torch.enable_grad(), process.same_generators(part.device), autocast:
+            inputs = list(self._inputs)
+            for index in part.trained:  # aliases, so that the tensors' own hooks run only once
+                inputs[index] = inputs[index].view_as(inputs[index])
+            for index, before in zip(part.written, self._before):
+                inputs[index] = before.clone().requires_grad_(inputs[index].requires_grad)
+            if self._generators:
+                process.set_generator_states(self._generators, part.device)
+            results = part.eager(*inputs)
+        trained = [index for index in part.trained if inputs[index].requires_grad]
+        found = torch.autograd.grad(
+            [results[index] for index in given],
+            [inputs[index] for index in trained],
+            list(given.values()),
+            create_graph=creates_graph,
+            allow_unused=True,
+        )
+        return list(map(dict(zip(trained, found)).get, part.trained))
+
+
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, made: tuple[_Call, Sequence[Any]], *trained: Tensor) -> Any:
+        call, results = made
+        context.call = call
+        context.set_materialize_grads(False)
+        results = tuple(each.detach() if isinstance(each, Tensor) else each for each in results)
+        others = (each for i, each in enumerate(results) if i not in call.part.differentiable)
+        context.mark_non_differentiable(*(each for each in others if isinstance(each, Tensor)))
+        return results
+
+    @staticmethod
+    def backward(context: Any, *incoming: Tensor | None) -> Any:
+        call = context.call
+        if call is None:
+            raise RuntimeError(_FREED)
+        if not calls.retains_graph():
+            context.call = None  # the script may keep its loss for long
+        given = {index: each for index, each in enumerate(incoming) if each is not None}
+        gradients = call.backward(given) if given else [None] * len(call.part.trained)
+        return None, *gradients

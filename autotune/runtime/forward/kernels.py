@@ -1,0 +1,108 @@
+"""Compiles one part of a graph with Inductor."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from autotune._torch import dynamo
+from autotune.runtime import guest, source
+from autotune.runtime.capture import kernels, refusals, value_checks
+from autotune.runtime.forward.isolated import Declined, Isolated
+
+_FEWEST_OPERATIONS = 3  # with fewer, and no weights, there is nothing to fuse
+
+
+def _entry(function: Any, inputs: Any) -> Any:
+    return function(*inputs)
+
+
+def examples_of(graph: GraphModule) -> list[Any]:
+    return list(map(refusals.value, graph.graph.find_nodes(op="placeholder")))
+
+
+def is_worth_compiling(graph: GraphModule) -> bool:
+    operations = [node for node in graph.graph.nodes if node.op.startswith("call_")]
+    count = sum(isinstance(refusals.value(node), Tensor) for node in operations)
+    has_weights = any(isinstance(each, nn.Parameter) for each in examples_of(graph))
+    return count >= _FEWEST_OPERATIONS or bool(count and has_weights)
+
+
+def _prepared(graph: GraphModule, part: Isolated) -> GraphModule:
+    """Return the graph as the variant, with its unused results detached and its values checked."""
+    module = part.variant.rewrite(graph, part.device)
+    output: Any = module.graph.output_node()
+    results = list(output.args[0])
+    with module.graph.inserting_before(output):
+        for index in set(part.differentiable) - part.used:
+            results[index] = module.graph.call_method("detach", (results[index],))
+    output.args = (tuple(results),)
+    value_checks.add_flag(module.graph, part.device)
+    module.recompile()
+    return module
+
+
+def _with_fixed_sizes(inputs: Sequence[Any], examples: list[Any]) -> list[Any]:
+    """Return aliases of the inputs, in which only the sizes that Dynamo saw change are dynamic."""
+    aliases = []
+    for given, example in zip(inputs, examples):
+        alias = given
+        if isinstance(given, Tensor):
+            alias = given.detach().requires_grad_(given.requires_grad)
+            for dim, size in enumerate(example.shape):
+                if isinstance(size, int):
+                    dynamo.fix_size(alias, dim)
+        aliases.append(alias)
+    return aliases
+
+
+class _Stop(Exception):
+    """Ends the first call once the part is compiled, and before it runs."""
+
+
+class Kernels:
+    """A part's compiled code, with the guards of all that the compiler assumed.
+
+    The model's graph was read before anything was known of its backward pass, and most such graphs
+    are never worth compiling. So Dynamo reads the part again here, which is quick.
+    """
+
+    def __init__(self, graph: GraphModule, part: Isolated, inputs: Sequence[Any], mode: str) -> None:
+        examples = examples_of(graph)
+        sizes = [n for each in examples for n in (each.shape if isinstance(each, Tensor) else [each])]
+        is_dynamic = any(isinstance(size, torch.SymInt) for size in sizes)
+        self._function = part.variant.cast(_prepared(graph, part).forward, part.device)
+        built: list[Any] = []
+
+        def stop(*_: Any) -> None:
+            raise _Stop
+
+        def backend(module: GraphModule, given: list[Any]) -> Any:
+            built.append(dynamo.inductor_compile(module, given, kernels.options(mode)))
+            return stop
+
+        entry = dynamo.own_copy(_entry)
+        strict = dynamo.strict(source.is_users, **dynamo.RECORDING_OPTIONS)
+        with strict, dynamo.independent_sizes():
+            self._compiled = dynamo.compile(
+                entry, backend=backend, fullgraph=True, dynamic=is_dynamic
+            )
+            with contextlib.suppress(_Stop):
+                self._compiled(self._function, tuple(_with_fixed_sizes(inputs, examples)))
+        found = dynamo.Entry.of(entry, built[0]) if built else None
+        if found is None:
+            raise refusals.Unrecordable("Dynamo does not show its compiled code")
+        self._entry = found
+        self._call = value_checks.heeding_flag(lambda *given: found.call(self._function, given))
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        if not self._entry.holds({"function": self._function, "inputs": inputs}):
+            raise Declined
+        try:
+            return self._call(*inputs)
+        except Exception as error:  # eager PyTorch then raises its own, if it has one
+            guest.reraise_signal(error)
+            raise Declined from None

@@ -1,0 +1,96 @@
+"""Learns from the script's own backward passes what it does with a graph's results."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from autotune.runtime.capture import refusals
+
+
+def _sources(module: GraphModule) -> dict[int, set[int]]:
+    """Return, for each result, the other results that it is computed from."""
+    results = refusals.outputs(module)
+    above: dict[Node, set[int]] = {}
+    for node in module.graph.nodes:
+        inputs = node.all_input_nodes
+        direct = {index for index, result in enumerate(results) if result in inputs}
+        above[node] = direct.union(*(above[each] for each in inputs))
+    return {index: above[result] for index, result in enumerate(results)}
+
+
+@dataclass
+class Effect:
+    """What a lower precision would have done to the loss, by way of one call's results.
+
+    The model's call never sees the loss function. But the backward pass brings its gradient `g`
+    for each result, and the result's rounding error `e` is known, so the loss would change by
+    about `g . e`.
+    """
+
+    sources: dict[int, set[int]]
+    slopes: dict[int, Tensor] = field(default_factory=dict)  # g . e, by result
+    spreads: dict[int, Tensor] = field(default_factory=dict)  # |g| . |e|
+
+    def _last(self) -> set[int]:
+        """A result that another is computed from is in that one's error already."""
+        return self.slopes.keys() - set().union(*map(self.sources.__getitem__, self.slopes))
+
+    @property
+    def slope(self) -> float:
+        return math.fsum(float(self.slopes[index]) for index in self._last())
+
+    @property
+    def spread(self) -> float:
+        return math.fsum(float(self.spreads[index]) for index in self._last())
+
+
+def loss_change(effects: list[Effect], loss: float) -> float:
+    """Return the relative change of the loss, from the effects in the order of the backward pass.
+
+    Near a minimum, errors of either sign raise the loss, and `g . e` cancels out. For a squared
+    error that rise is a quarter of the square of the relative spread, and it is of that order for
+    other losses. It is taken from the results that the loss is computed from.
+    """
+    size = abs(loss) or math.ulp(0.0)
+    slope = math.fsum(effect.slope for effect in effects) / size
+    spread = effects[0].spread / size
+    return slope + spread * spread / 4
+
+
+class Watch:
+    """Hooks on the results of one graph, for calls that run as written."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self._sources = _sources(module)
+        self.used: set[int] = set()  # the results that have had a gradient
+        self.differentiates_twice = False
+        self.unanswered = 0  # calls since the latest gradient
+
+    def add(self, results: Sequence[Any], errors: Sequence[Any], on_effect: Any) -> None:
+        """Watch one call. With the results' rounding `errors`, `on_effect` gets their effect."""
+        self.unanswered += 1
+        effect = Effect(self._sources)
+        waiting = dict(enumerate(errors))
+
+        def see(index: int, gradient: Tensor | None) -> None:
+            if gradient is None:
+                return
+            self.used.add(index)
+            self.unanswered = 0
+            self.differentiates_twice |= torch.is_grad_enabled()
+            if (error := waiting.pop(index, None)) is not None:
+                products = (gradient.detach().to_dense().conj() * error.to(gradient.device)).real
+                if not effect.slopes:
+                    on_effect(effect)
+                effect.slopes[index] = products.sum()
+                effect.spreads[index] = products.abs().sum()
+
+        for index, result in enumerate(results):
+            if isinstance(result, Tensor) and result.grad_fn is not None:
+                result.register_hook(partial(see, index))
