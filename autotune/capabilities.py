@@ -14,7 +14,13 @@ class Capabilities:
     trainer: str = ""  # who owns the loop, if the user does not
     unused_keys: tuple[str, ...] = ()  # of a config, since the trainer has its own
     builds_loader: bool = False
-    is_script: bool = False  # its trials are its own steps
+    moves_batches: bool = True  # to the device, so that a cache may live there
+    changes_baseline: bool = True  # the baseline may differ from the job as it is written
+    starts_processes: bool = True  # a probe can have a fresh one
+    times_single_steps: bool = True  # where steps are slow, one of them is a measurement
+    repeats_work: bool = True  # every measurement is of the same model and data
+    clock_counts_compiling: bool = True  # so that it comes out of the budget
+    reports_replays: bool = False  # it tells the user itself why a step cannot be replayed
 
 
 # A new setting of the step is left out of the other loops until they are taught it.
@@ -49,5 +55,11 @@ SCRIPT = Capabilities(
     frozenset(_IN_SCRIPTS - {"device", "keep_on_host"}),
     traces=True,
     fp16_devices=(),
-    is_script=True,
+    moves_batches=False,
+    changes_baseline=False,
+    starts_processes=False,
+    times_single_steps=False,
+    repeats_work=False,
+    clock_counts_compiling=False,
+    reports_replays=True,
 )

@@ -159,7 +159,7 @@ class StepFacts:
     convolutions: bool = False
     accepts_one: bool = True
     no_fusing: str = ""
-    no_recording: str = ""
+    no_recording: str = ""  # why the step cannot be replayed, by a trace or a CUDA Graph
     waits: tuple[str, ...] = ()
     wait_remedies: tuple[str, ...] = ()
     recurrent: bool = False
@@ -223,7 +223,7 @@ class Facts:
 
     @property
     def has_slow_steps(self) -> bool:
-        return self.split.total_s > SLOW_STEP_S and not self.supports.is_script
+        return self.split.total_s > SLOW_STEP_S and self.supports.times_single_steps
 
     @property
     def cores(self) -> int:

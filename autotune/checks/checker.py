@@ -6,10 +6,13 @@ from typing import Any
 
 from autotune.checks.memory import headroom
 from autotune.probes import questions
-from autotune.records import Facts, Failure
+from autotune.records import Facts, Failure, Verdict
 from autotune.settings import DERIVED, NUMERICS, Settings
+from autotune.tuned import CheckStatus
 
 Run = Callable[[questions.Probe[Any]], Any]
+Answer = Verdict | Failure | None  # None where a check has nothing to ask
+Check = Callable[[Run, Facts, Settings], Answer]
 _SHAPE = ("batch_size", "accumulate")
 _FEWEST_SAMPLES, _COMPARED_STEP_S = 4, 0.25  # BatchNorm is erratic with fewer
 _STREAM_S = 1.0  # for which a stream's workers are observed
@@ -33,7 +36,7 @@ def compared_batch_size(facts: Facts, settings: Settings) -> int:
 
 
 def _failure(answer: Any) -> Failure | None:
-    if isinstance(answer, Failure):
+    if answer is None or isinstance(answer, Failure):
         return answer
     return Failure("rejected", answer.problem) if answer.problem else None
 
@@ -54,13 +57,13 @@ def _edge_batches(run: Run, facts: Facts, settings: Settings) -> Failure | None:
     return _failure(answer) or headroom(facts, settings, answer.usage)
 
 
-def _same_update(run: Run, facts: Facts, settings: Settings) -> Failure | None:
+def _same_update(run: Run, facts: Facts, settings: Settings) -> Answer:
     if not trades_accumulation(facts.baseline, settings):
         return None
-    return _failure(run(questions.CompareUpdate(settings, facts.baseline)))
+    return run(questions.CompareUpdate(settings, facts.baseline))
 
 
-def _numerics(run: Run, facts: Facts, settings: Settings) -> Failure | None:
+def _numerics(run: Run, facts: Facts, settings: Settings) -> Answer:
     if not needs_numerics(facts.baseline, settings):
         return None
     alike = settings.taking(facts.baseline, _SHAPE + DERIVED)
@@ -69,32 +72,49 @@ def _numerics(run: Run, facts: Facts, settings: Settings) -> Failure | None:
         sides = alike.replace(batch_size=size), facts.baseline.replace(batch_size=size)
         answer = run(questions.Compare(*sides, brief))
         if not isinstance(answer, Failure):  # or else the step may insist on its size
-            return _failure(answer)
-    return _failure(run(questions.Compare(alike, facts.baseline, brief)))
+            return answer
+    return run(questions.Compare(alike, facts.baseline, brief))
 
 
-_CHECKS = {
+_CHECKS: dict[Check, tuple[str, ...]] = {
     _stream: ("num_workers",),
     _edge_batches: ("batch_size", "device", "autocast"),
     _same_update: _SHAPE,
     _numerics: NUMERICS,
 }
+# The checks that compare results with the baseline's, each with when it is needed.
+_COMPARISONS = {_same_update: trades_accumulation, _numerics: needs_numerics}
 
 
 class Checker:
     def __init__(self, facts: Facts, run: Run) -> None:
         self._facts, self._run = facts, run
-        self._answers: dict[Hashable, Failure | None] = {}
+        self._answers: dict[Hashable, Answer] = {}
 
     def problem(self, settings: Settings) -> Failure | None:
         for check, names in _CHECKS.items():
             key = check, settings.only(names)
             if key not in self._answers:
                 self._answers[key] = check(self._run, self._facts, settings)
-            if failure := self._answers[key]:
+            if failure := _failure(self._answers[key]):
                 return failure
         return None
 
     def has_refused(self, settings: Settings) -> bool:
         """These settings, or others that are the same to that check. It runs nothing."""
-        return any(self._answers.get((c, settings.only(names))) for c, names in _CHECKS.items())
+        return any(_failure(self._known_answer(check, settings)) for check in _CHECKS)
+
+    def numerics_status(self, settings: Settings) -> CheckStatus:
+        """Return what the comparisons that ran have shown of these settings. It runs nothing."""
+        answers = [
+            self._known_answer(check, settings)
+            for check, is_needed in _COMPARISONS.items()
+            if is_needed(self._facts.baseline, settings)
+        ]
+        if not answers:
+            return "not_needed"
+        passed = all(isinstance(a, Verdict) and a.compared and a.passed for a in answers)
+        return "passed" if passed else "skipped"
+
+    def _known_answer(self, check: Check, settings: Settings) -> Answer:
+        return self._answers.get((check, settings.only(_CHECKS[check])))

@@ -21,8 +21,10 @@ from autotune.tuner import inspection
 from autotune.tuner.budget import Budget
 from autotune.tuner.context import Context
 from autotune.tuner.outcome import Outcome
-from autotune.tuner.script import Job, ScriptSearch
-from autotune.tuner.space import ImpossiblePin
+from autotune.tuner.policy import FRUGAL
+from autotune.tuner.search import Search
+from autotune.tuner.space import RefusedPin
+from autotune.tuner.stages.kernels import Training
 
 Changes = dict[str, Any]
 _DIAGNOSIS_S, _INSPECTION_WINDOW_S, _TIMELINE_S = 12.0, 0.3, 2.0
@@ -55,14 +57,14 @@ class Study:
         self.runner = ScriptRunner(answers)
         budget = Budget(options.job.config.budget, self.runner.clock, 0.0)
         emit = _start_log(options)
-        self.context = Context(options.job, self.runner, resources.inspect(), budget, emit)
-        self._search: ScriptSearch | None = None
+        self.context = Context(options.job, self.runner, resources.inspect(), budget, emit, FRUGAL)
+        self._search: Search | None = None
         self._steps: Diagnosis | None = None
         self._eager_best: Changes | None = None
         self.is_complete = False
 
     def start(self, journal: Path | None, resume: bool, eager_best: Changes | None) -> None:
-        """`eager_best` is what an earlier run found, if it got as far as the recordings."""
+        """`eager_best` is what an earlier run found, if it got as far as the kernels."""
         self._eager_best = eager_best if resume else None
         if self._options.mode == "diagnose":
             self.runner.start(self._diagnose)
@@ -89,17 +91,17 @@ class Study:
         if waits:
             self._answers.leader = lambda: self._search.best if self._search else None
         trained_s = self._answers.trained_s if waits else lambda: math.inf
+        training = Training(trained_s, self._answers.model_share)
         while not self.is_complete:
-            job = Job(trained_s, self._found, self._answers.model_share, self._eager_best)
-            self._search = ScriptSearch(self.context, job)
+            self._search = Search(self.context, training=training, publish=self._found)
             try:
-                self._found(self._search.run(journal, resume))
+                self._found(self._search.run(journal, resume, self._eager_best))
                 self.is_complete = True
             except ScriptEnded:
                 if not waits and (outcome := self._search.so_far()):
                     self._found(outcome)
                 raise
-            except ImpossiblePin as pin:
+            except RefusedPin as pin:
                 self.unpin(pin.name, pin.reason)
             except ConfigError:
                 if not resume:

@@ -104,7 +104,7 @@ def _cache(facts: Facts) -> Candidates:
         return RuledOut(problem, ["none", "prefix", *disk], if_pinned=["disk"])
     needed = facts.cache_bytes
     fits = facts.data.on_device or needed < _GPU_CACHE_ROOM * facts.setup.gpu_room_bytes
-    fits = fits and not facts.supports.is_script  # which moves its batches itself
+    fits = fits and facts.supports.moves_batches
     return (
         ["none", "memory", "device"]
         if fits and not facts.data.ragged
@@ -160,7 +160,8 @@ def _why_no_recording(facts: Facts) -> str:
 
 def _cuda_graph(facts: Facts) -> Candidates:
     problem = _why_no_recording(facts)
-    return RuledOut(problem, [False], tell=True) if problem else [False, True]
+    tell = not facts.supports.reports_replays
+    return RuledOut(problem, [False], tell=tell) if problem else [False, True]
 
 
 def _compile(facts: Facts) -> Candidates:
@@ -168,7 +169,7 @@ def _compile(facts: Facts) -> Candidates:
     if not facts.supports.traces:
         return RuledOut(f"{facts.supports.name} cannot replay a trace", modes)
     if problem := _why_no_recording(facts):
-        return RuledOut(problem, modes, tell=True)
+        return RuledOut(problem, modes, tell=not facts.supports.reports_replays)
     return ["none", "traced", *modes[1:]]
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from autotune.checks.checker import needs_numerics, trades_accumulation
 from autotune.diagnosis import findings
 from autotune.machine import resources
 from autotune.probes import questions
@@ -21,14 +20,13 @@ from autotune.tuner.trials import Trials
 
 def _checks(trials: Trials, best: Settings) -> Checks:
     baseline, loading = trials.space.baseline, (*LOADING, "batch_size")
-    compared = trades_accumulation(baseline, best) or needs_numerics(baseline, best)
     checked = trials.context.config.learning_check
     data = trials.space.facts.data
     doubted = data.no_workers and best.num_workers > data.most_workers  # the user's own
     changed = best.only(loading) != baseline.only(loading)
     return Checks(
         data="skipped" if doubted else "passed" if changed else "not_needed",
-        numerics="passed" if compared else "not_needed",
+        numerics=trials.checker.numerics_status(best),
         learning="not_needed" if best.batch_scale == 1 else "passed" if checked else "skipped",
     )
 
@@ -72,7 +70,7 @@ def conclude(
     measured = result.measured(best)
     # Settings need each other, so that putting one back can lose more than all of them gained.
     worths = {name: min(each, max(1.0, measured.speedup)) for name, each in worths.items()}
-    if not facts.supports.is_script:  # whose run ends with a few lines only
+    if context.policy.explains_fastest_trial:
         remarks.on_the_fastest(trials, best, measured.samples_per_s)
     if finished:
         remarks.on_time(trials, result, tuned, same)

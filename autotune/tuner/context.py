@@ -10,6 +10,7 @@ from autotune.probes.questions import Probe
 from autotune.records import Event, Failure, Machine
 from autotune.runners.runner import Runner
 from autotune.tuner.budget import Budget
+from autotune.tuner.policy import THOROUGH, SearchPolicy
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ class Context:
     machine: Machine
     budget: Budget
     emit: Callable[[Event], None]
+    policy: SearchPolicy = THOROUGH
     notes: list[str] = field(default_factory=list)
     wanted_s: list[float] = field(default_factory=list)  # more time, by each stage that lacked it
 

@@ -13,7 +13,13 @@ _FILL_SHARE = 0.08  # of the budget. A cache that takes longer to fill is timed 
 _FEWEST_STEPS = 3  # in a measurement: the warm-up, an epoch's first, and one for the pace
 _BRIEF_STEPS = 2  # the warm-up, and one more
 _CHECK_STEPS, _LEAST_PART = 7, 0.5  # in a numerics check, whose models take time to build too
-_COMPILE_S, _COMPILE_OPERATION_S = 4.0, 0.2  # a guess at a first compilation, from the examples
+# With a cold cache on two cores, a step of 40 operations takes 8 s to trace and 15 s to compile
+# with torch.compile, and one of 600 takes 45 s. Dynamo's reading is a part of each.
+_READING_S = 0.6
+_READING_OPERATION_S = 0.002
+_TRACING_S = 5.2
+_COMPILING_S = 12.2
+_COMPILING_OPERATION_S = 0.052
 _IMPORT_COMPILER_S, _COMPILE_HEADERS_S = 3.0, 15.0  # which only the first one pays
 _GRACE_S, _SLOWDOWN = 4.0, 5  # a timeout allows a pause, and settings that are so much slower
 _FIRST_CUDA_S = 60.0  # for cuDNN to try its kernels on each shape, or for Dynamo to read a model
@@ -63,10 +69,22 @@ class Costs:
             own_s = self.script_compile_s.get(settings.compile, own_s)
         return own_s if settings.cache == "none" else own_s + self._script_fill_s
 
+    def first_step_s(self, mode: str) -> float:
+        """Estimate how long Dynamo takes to read the step, and a cold compiler to build it.
+
+        Under the compile mode `none` it is only read, as for autocast or another layout.
+        """
+        operations = self._facts.step.operations
+        reading_s = _READING_S + _READING_OPERATION_S * operations
+        if mode == "none":
+            return reading_s
+        fixed_s = _TRACING_S if mode == "traced" else _COMPILING_S
+        return reading_s + fixed_s + _COMPILING_OPERATION_S * operations
+
     def compile_s(self, settings: Settings) -> float:
         if settings.compile == "none" or settings.only(COMPILED_FOR) in self._compiled:
             return 0.0
-        guess_s = _COMPILE_S + _COMPILE_OPERATION_S * self._facts.step.operations
+        guess_s = self.first_step_s(settings.compile)
         if not self._compiled:
             return guess_s
         first_s, *later = self._compiled.values()
@@ -75,7 +93,15 @@ class Costs:
 
     def measure_s(self, *candidates: Settings) -> float:
         """A guess at what timing each of these once takes."""
-        return sum(self.compile_s(each) + self._running_s(each) for each in candidates)
+        return sum(self._charged_compile_s(each) + self._running_s(each) for each in candidates)
+
+    def _charged_compile_s(self, settings: Settings) -> float:
+        """Return the compiling that the budget must have room for.
+
+        Where the clock leaves compiling out, only a new candidate is held to it.
+        """
+        is_free = settings in self._history and not self._facts.supports.clock_counts_compiling
+        return 0.0 if is_free else self.compile_s(settings)
 
     def check_s(self, settings: Settings) -> float:
         """What checking a winner may take, where that is a part of the budget."""

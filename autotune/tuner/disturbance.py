@@ -16,7 +16,7 @@ class Disturbance:
     def __init__(self, facts: Facts) -> None:
         self._usual_load = facts.other_load
         # A script may itself slow down, as when it goes on to a larger model.
-        self._collapsed = 0.0 if facts.supports.is_script else _COLLAPSED
+        self._collapsed = _COLLAPSED if facts.supports.repeats_work else 0.0
         self._sound: dict[Hashable, list[float]] = {
             key(facts.baseline): [facts.timing.samples_per_s]
         }

@@ -58,7 +58,7 @@ def _time_once(
 ) -> Timing | Failure:
     """Two steps show whether they are so slow that no more are needed."""
     runner, supports, timeout_s = context.runner, context.runner.supports, context.budget.patience_s
-    if not (settings.num_workers or setup.stream or supports.is_script):
+    if supports.times_single_steps and not (settings.num_workers or setup.stream):
         timing = runner.run(questions.Time(settings, window_s, brief=True), timeout_s)
         if isinstance(timing, Failure) or _is_slow(setup, settings, timing):
             return timing
@@ -128,11 +128,11 @@ def _inspect_workers(
 
 
 def _with_safe_workers(context: Context, data: DataFacts, baseline: Settings) -> Settings:
-    """A script keeps the workers that it has. A config's baseline loses those that do harm."""
+    """Return the baseline without the workers that do harm, or only warn if it cannot change."""
     if not data.wrong_with_workers or baseline.num_workers <= data.most_workers:
         return baseline
     wrong = f"With its {baseline.num_workers} workers, your job reads wrong data today"
-    if context.runner.supports.is_script:
+    if not context.runner.supports.changes_baseline:
         context.note(f"{wrong}: {data.no_workers}.", True)
         return baseline
     safe = data.most_workers

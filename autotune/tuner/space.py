@@ -23,13 +23,25 @@ _WARMUP_PART, _LONGEST_WARMUP = 0.05, 200  # of the updates, and in updates
 _SHARED_MEMORY_ROOM = 0.7  # for the workers' batches. Other programs use it too
 
 
-class ImpossiblePin(ConfigError):
-    def __init__(self, source: str, name: str, values: str, reason: str) -> None:
-        self.name, self.reason, self.problem = name, reason, f"{name}: cannot be {values}: {reason}"
-        super().__init__(f"{source}search.{self.problem}. Remove the pin, or the cause.")
+class RefusedPin(ConfigError):
+    """The pin of the setting `name` cannot hold. A caller may remove it, and search again."""
+
+    def __init__(self, message: str, name: str, reason: str) -> None:
+        super().__init__(message)
+        self.name = name
+        self.reason = reason
 
     def __reduce__(self) -> Any:
         return ConfigError, self.args  # for the other ranks
+
+
+class ImpossiblePin(RefusedPin):
+    """A pin that is refused before any trial, from what is known of the job and the machine."""
+
+    def __init__(self, source: str, name: str, values: str, reason: str) -> None:
+        self.problem = f"{name}: cannot be {values}: {reason}"
+        message = f"{source}search.{self.problem}. Remove the pin, or the cause."
+        super().__init__(message, name, reason)
 
 
 class Space:
@@ -55,8 +67,6 @@ class Space:
             found = RuledOut(f"{self.facts.supports.name} cannot apply it")
         if reason := self.facts.setup.unavailable.get(name):
             found = RuledOut(reason)
-        if name == "batch_size" and self.facts.supports.is_script:
-            return [own]
         if not isinstance(found, RuledOut):
             return wanted or list(dict.fromkeys([own, *found]))
         allowed = list(dict.fromkeys([own, *found.rest, *(found.if_pinned if wanted else ())]))

@@ -26,7 +26,15 @@ _FLOOR = 0.6  # of the best's speed. Other work rarely takes more than this from
 _STALE = 4  # measurements, after which the best is timed again because the machine drifts
 _DEAR_PAIRS, _QUICK_PAIRS, _QUICK_PAIR = 2, 5, 0.005  # more, if one takes so little of the budget
 _CHECK_MEASUREMENTS = 6  # a check trains both sides a few times, each on a few batches
+REPLAYS = (("cuda_graph", True), ("compile", "traced"))
+NO_REPLAY_CAUSES = (Cause.UNRECORDABLE, Cause.NO_GRAPH)
+_NEEDS_NO_REPLAY = ("autocast", "tf32", "channels_last")
 log = logging.getLogger(__name__)
+
+
+def is_replayed(settings: Settings) -> bool:
+    """Return whether the step runs from a recording."""
+    return any(getattr(settings, name) == value for name, value in REPLAYS)
 
 
 class Trials:
@@ -41,7 +49,6 @@ class Trials:
         self.costs = Costs(space.facts, context.budget, context.runner, self.history)
         self.timer = Timer(context, space, self.history, self.costs)
         self.checker = Checker(space.facts, self._run_check)
-        self.fewest_pairs = 1  # for a close comparison
         self.winners: list[Settings] = []
         self.cleared: list[Settings] = []  # by the learning check
         self.leaders: list[Settings] | None = None  # in a survey: who led, as yet unchecked
@@ -196,7 +203,8 @@ class Trials:
             gains = history.paired(candidate, best)
             more_time = self.leaders is None and self.affords(until, candidate, best)
             if gains:
-                decision = decide(gains, margin, history.noise, more_time, self.fewest_pairs)
+                fewest = self.context.policy.fewest_pairs
+                decision = decide(gains, margin, history.noise, more_time, fewest)
             else:  # values from other comparisons only sort out
                 behind = math.log(self.value(best) / self.value(candidate)) + margin
                 hopeless = behind > 2 * history.noise or not more_time
@@ -242,12 +250,18 @@ class Trials:
             for count in set(space.choices["num_workers"]) - {space.baseline.num_workers}:
                 space.ban("num_workers", count)
         name = space.sole_change(trial.settings, best)
-        of_graphs = Cause.UNRECORDABLE, Cause.NO_GRAPH, Cause.FAILED_CAPTURE
-        if trial.cause in of_graphs and trial.settings.cuda_graph:
+        if trial.cause in (*NO_REPLAY_CAUSES, Cause.FAILED_CAPTURE) and trial.settings.cuda_graph:
             name = name or "cuda_graph"
-        if name and getattr(trial.settings, name) != getattr(space.baseline, name):  # which runs
-            value = getattr(trial.settings, name)
-            space.ban(name, value)
-            if name != "compile" or trial.status != "timeout":  # which that stage explains
-                reason = trial.reason.rstrip(".")
-                self.context.note(f"`{describe({name: value})}` is ruled out: {reason}.")
+        replay_refused = trial.cause in NO_REPLAY_CAUSES and is_replayed(trial.settings)
+        if name and not (replay_refused and name in _NEEDS_NO_REPLAY):
+            self.rule_out_value(name, trial)
+
+    def rule_out_value(self, name: str, failed: Trial) -> None:
+        """Ban the value that `name` had in a failed trial, and tell the user why."""
+        value = getattr(failed.settings, name)
+        if value == getattr(self.space.baseline, name):  # which runs
+            return
+        self.space.ban(name, value)
+        if name != "compile" or failed.status != "timeout":  # which that stage explains
+            reason = failed.reason.rstrip(".")
+            self.context.note(f"`{describe({name: value})}` is ruled out: {reason}.")

@@ -7,11 +7,12 @@ of every setting is known.
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from autotune import Settings, config
+from autotune.capabilities import SCRIPT
 from autotune.probes import questions
 from autotune.records import (
     Curve,
@@ -29,6 +30,7 @@ from autotune.records import (
 from autotune.tuner.budget import Budget
 from autotune.tuner.context import Context
 from autotune.tuner.outcome import Outcome
+from autotune.tuner.policy import FRUGAL
 from autotune.tuner.search import Search
 
 ROWS = 100_000
@@ -200,3 +202,19 @@ class Scripted:
 
     def search(self, path: Path | None = None, resume: bool = False, **keys: Any) -> Outcome:
         return Search(self.context(**keys)).run(path, resume)
+
+
+class ScriptedScript(Scripted):
+    """A running script. Its clock leaves compiling out, and it cuts no step off."""
+
+    def run(self, probe: questions.Probe[Any], timeout_s: float) -> Any:
+        return super().run(probe, math.inf)
+
+    def _answer(self, probe: questions.Probe[Any]) -> tuple[float, Any]:
+        seconds, answer = super()._answer(probe)
+        return seconds - getattr(answer, "setup_s", 0.0), answer
+
+    def context(self, **keys: Any) -> Context:
+        context = super().context(**keys)
+        self.supports = SCRIPT
+        return replace(context, policy=FRUGAL)

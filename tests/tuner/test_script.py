@@ -1,25 +1,38 @@
 """When a search that runs on a script's own steps compiles, waits and resumes."""
 
 import math
+from dataclasses import replace
 
-from scripted import Job, Scripted
+import pytest
+from scripted import Job, ScriptedScript
 
-from autotune.capabilities import SCRIPT
+from autotune.errors import Cause
 from autotune.probes import questions
-from autotune.records import StepFacts
-from autotune.tuner import script
+from autotune.records import Failure, Setup, StepFacts, Verdict
+from autotune.tuner.search import Search
+from autotune.tuner.space import RefusedPin
+from autotune.tuner.stages.kernels import Training
 
-GAINS = {("compile", "traced"): 2.0, ("fused_optimizer", True): 1.3}
+TRACED, DEFAULT = ("compile", "traced"), ("compile", "default")
+GRAPH, BF16 = ("cuda_graph", True), ("autocast", "bf16")
+TF32, LAYOUT = ("tf32", True), ("channels_last", True)
+EVERY = {TRACED, DEFAULT, GRAPH, BF16, TF32, LAYOUT}
+GAINS = {TRACED: 2.0, ("fused_optimizer", True): 1.3}
+GPU = Setup(accelerator="cuda", gpu_capability=(9, 0), gpu_room_bytes=2**36)
+RESNET = StepFacts(operations=600, convolutions=True)
+
+
+def run(machine, trained_s=math.inf, share=0.8, path=None, eager_best=None, **pins):
+    published = []
+    training = Training(lambda: trained_s, lambda settings: share)
+    found = Search(machine.context(search=pins), training=training, publish=published.append)
+    return found.run(path, eager_best is not None, eager_best).tuned, published
 
 
 def search(job, trained_s=20.0, share=0.8, path=None, eager_best=None):
-    """A script's clock leaves the compiler out."""
-    machine, published = Scripted(job, step=StepFacts(operations=40), compile_s=0), []
-    context = machine.context()
-    machine.supports = SCRIPT
-    run = script.Job(lambda: trained_s, published.append, lambda settings: share, eager_best)
-    outcome = script.ScriptSearch(context, run).run(path, resume=eager_best is not None)
-    return machine, published, outcome.tuned.settings
+    machine = ScriptedScript(job, step=StepFacts(operations=40))
+    tuned, published = run(machine, trained_s, share, path, eager_best)
+    return machine, published, tuned.settings
 
 
 def waits_s(machine):
@@ -47,8 +60,185 @@ def test_a_resumed_search_goes_straight_to_the_recordings(tmp_path):
     path = tmp_path / "journal"
     _, (published,), _ = search(small_step(), share=0.1, path=path)
     found = published.tuned.settings.changes_from(published.facts.baseline)
-    machine, _, settings = search(small_step(), math.inf, path=path, eager_best=found)
+    machine, _, settings = search(small_step(), 1e6, path=path, eager_best=found)
     timed = {probe.settings for probe in machine.asked if isinstance(probe, questions.Time)}
     eager = {each for each in timed if each.compile == "none"}
     assert eager <= {published.facts.baseline, published.tuned.settings}
     assert settings.compile == "traced"
+
+
+def large_step(gains=(), setup=GPU, step=RESNET, **given):
+    """Compiling takes longer than the whole budget."""
+    job = Job(compute_s=1e-3, gains=dict(gains), cores=2)
+    return ScriptedScript(job, setup=setup, step=step, compile_s=200, **given)
+
+
+def timed(machine):
+    return [probe.settings for probe in machine.asked if isinstance(probe, questions.Time)]
+
+
+def tried(machine):
+    return {item for settings in timed(machine) for item in settings} & EVERY
+
+
+def failing(cause, *values):
+    """Refuse the trials that have all of these values."""
+
+    def fault(probe):
+        if isinstance(probe, questions.Time) and set(values) <= set(probe.settings):
+            return Failure("rejected", "it was refused", cause=cause)
+
+    return fault
+
+
+@pytest.mark.parametrize("setup", [GPU, Setup()])
+def test_default_is_tried_with_no_pin_and_max_autotune_is_not(setup):
+    machine = large_step({DEFAULT: 1.5, ("compile", "max-autotune"): 3}, setup)
+    tuned, _ = run(machine)
+    assert tuned.settings.compile == "default" and tuned.measured.confirmed
+    assert tuned.measured.speedup > 1.45
+    assert "max-autotune" not in {settings.compile for settings in timed(machine)}
+
+
+def test_max_autotune_is_timed_where_it_is_listed():
+    machine = large_step({("compile", "max-autotune"): 3})
+    assert run(machine, compile=["none", "max-autotune"])[0].settings.compile == "max-autotune"
+
+
+@pytest.mark.parametrize(
+    ("gains", "winner"),
+    [
+        ({TRACED: 1.3, DEFAULT: 1.6}, ("default", False)),
+        ({TRACED: 1.6, DEFAULT: 1.3}, ("traced", False)),
+        ({GRAPH: 1.3, DEFAULT: 1.6}, ("default", False)),
+        ({GRAPH: 1.6, DEFAULT: 1.3}, ("none", True)),
+    ],
+)
+def test_on_a_large_gpu_step_default_is_timed_against_the_replay(gains, winner):
+    machine = large_step(gains)
+    assert run(machine)[0].settings.only(("compile", "cuda_graph")) == winner
+    assert tried(machine) == EVERY
+
+
+@pytest.mark.parametrize("traced", [2.0, 0.8])
+@pytest.mark.parametrize("kind", ["small on a GPU", "small on a CPU", "large on a CPU"])
+def test_default_is_skipped_only_where_a_winning_trace_leaves_it_nothing(kind, traced):
+    job = Job(compute_s=1e-6 if "small" in kind else 1e-3, gains={TRACED: traced}, cores=2)
+    machine = ScriptedScript(job, setup=GPU if "GPU" in kind else Setup())
+    run(machine)
+    assert (DEFAULT in tried(machine)) == (traced < 1)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"step": replace(RESNET, no_recording="its loop is in a library")},
+        {"setup": replace(GPU, world_size=2)},
+    ],
+)
+def test_a_step_that_cannot_be_replayed_gets_the_rest_and_no_note(given):
+    machine = large_step({DEFAULT: 1.3, BF16: 1.3, LAYOUT: 1.3}, **given)
+    tuned, _ = run(machine)
+    assert tried(machine) == EVERY - {TRACED, GRAPH}
+    assert {DEFAULT, BF16, LAYOUT} <= set(tuned.settings) and not tuned.notes
+
+
+@pytest.mark.parametrize("trained_s", [1e6, math.inf])
+@pytest.mark.parametrize(
+    ("cause", "refused", "untried"),
+    [
+        (Cause.UNRECORDABLE, GRAPH, {TRACED}),
+        (Cause.NO_GRAPH, GRAPH, {TRACED}),
+        (Cause.UNRECORDABLE, TRACED, set()),
+        (Cause.NO_COMPILER, TRACED, {DEFAULT}),
+        *((Cause.MISMATCH, value, set()) for value in sorted(EVERY, key=str)),
+    ],
+)
+def test_a_failure_rules_out_only_what_it_speaks_against(cause, refused, untried, trained_s):
+    machine = large_step({LAYOUT: 1.3, ("fused_optimizer", True): 1.3})
+    machine.fault = failing(cause, refused)
+    tuned, _ = run(machine, trained_s)
+    assert tried(machine) == EVERY - untried
+    assert sum(refused in set(settings) for settings in timed(machine)) == 1
+    assert tuned.settings.channels_last == (refused != LAYOUT) and tuned.settings.fused_optimizer
+    (note,) = tuned.notes
+    assert f"`{refused[0]}: " in note and "is ruled out: it was refused" in note
+
+
+def test_what_a_replay_refuses_is_tried_without_it():
+    machine = large_step({GRAPH: 1.2, BF16: 2}, fault=failing(Cause.UNRECORDABLE, GRAPH, BF16))
+    tuned, _ = run(machine)
+    assert tuned.settings.only(("autocast", "cuda_graph")) == ("bf16", False) and not tuned.notes
+
+
+def test_a_refused_trace_is_named_although_the_threads_changed_with_it():
+    job = Job(compute_s=1e-6, gains={("num_threads", 1): 0.7, DEFAULT: 1.3}, cores=2)
+    tuned, _ = run(ScriptedScript(job, fault=failing(Cause.MISMATCH, TRACED)))
+    assert tuned.settings.compile == "default"
+    assert tuned.notes == ["`compile: traced` is ruled out: it was refused."]
+
+
+@pytest.mark.parametrize(("trained_s", "expected"), [(1e6, set()), (math.inf, {BF16, LAYOUT})])
+def test_only_an_endless_search_times_casts_and_layouts_on_a_small_step(trained_s, expected):
+    machine = ScriptedScript(small_step())
+    run(machine, trained_s)
+    assert tried(machine) == {TRACED, *expected}
+
+
+@pytest.mark.parametrize("helps_compiled", [True, False])
+def test_the_layout_is_weighed_again_once_compiling_wins(helps_compiled):
+    def speed(settings):
+        compiled = settings.compile == "default"
+        suits = settings.channels_last == (compiled == helps_compiled)
+        return 1000 * (2 if compiled else 1) * (1.2 if suits else 1)
+
+    settings = run(large_step(speed=speed))[0].settings
+    assert settings.only(("compile", "channels_last")) == ("default", helps_compiled)
+
+
+def test_default_waits_for_its_whole_compilation_although_cores_are_free():
+    def longest_wait_s(mode):
+        job = Job(compute_s=1e-3, cores=8)
+        machine = ScriptedScript(job, step=RESNET)
+        run(machine, 1e6, share=1.0, compile=["none", mode], num_threads=1)
+        return max(waits_s(machine))
+
+    assert longest_wait_s("default") == pytest.approx(45 / 0.2, rel=0.05)
+    assert longest_wait_s("traced") < 10
+
+
+def test_the_result_so_far_names_what_the_search_now_waits_for():
+    machine = large_step()
+    tuned, published = run(machine, trained_s=20)
+    (first,), (last,) = (outcome.tuned.notes for outcome in published)
+    assert "`compile: traced` was not tried" in first and "`compile: default` was not" in last
+    assert not tuned.notes
+
+
+def test_a_compiled_winner_of_an_earlier_run_is_timed_again_and_confirmed(tmp_path):
+    path, step = tmp_path / "journal", replace(RESNET, operations=6000)
+    run(large_step({DEFAULT: 1.5}, step=step), path=path)
+    tuned, _ = run(large_step({DEFAULT: 1.5}, step=step), path=path, eager_best={})
+    assert tuned.settings.compile == "default" and tuned.measured.confirmed
+
+
+def test_a_pin_that_fails_is_named_so_that_the_script_can_go_on_without_it():
+    with pytest.raises(RefusedPin) as refused:
+        run(large_step(fault=failing(Cause.MISMATCH, BF16)), autocast="bf16", num_threads=1)
+    assert (refused.value.name, refused.value.reason) == ("autocast", "it was refused")
+
+
+@pytest.mark.parametrize(
+    ("gains", "verdict", "status"),
+    [
+        ({BF16: 2}, Verdict(), "passed"),
+        ({BF16: 2}, Verdict(compared=False), "skipped"),
+        ({BF16: 2}, Verdict("the loss drifts"), "not_needed"),
+        ({}, Verdict(compared=False), "not_needed"),
+    ],
+)
+def test_the_numerics_status_is_what_the_runner_answered(gains, verdict, status):
+    machine = large_step(gains, fault=lambda p: isinstance(p, questions.Compare) and verdict)
+    tuned, _ = run(machine)
+    assert tuned.checks.numerics == status
+    assert (tuned.settings.autocast == "bf16") == (status != "not_needed")

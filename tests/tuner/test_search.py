@@ -559,3 +559,28 @@ def test_giving_up_the_workers_gives_their_cores_back_to_the_trainer():
     start = trials.run(trials.space.baseline.replace(num_workers=1, num_threads=1)).settings
     best = searching.eager.one_at_a_time(trials, start, 60, ["num_workers"])
     assert (best.num_workers, best.num_threads or 2) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("operations", "mode", "seconds"),
+    [(40, "traced", 8), (40, "default", 15), (600, "default", 45), (600, "none", 1.8)],
+)
+def test_a_first_step_is_estimated_as_it_was_measured(operations, mode, seconds):
+    machine = Scripted(step=StepFacts(operations=operations))
+    costs = Search(machine.context())._begin(None, False).costs
+    assert costs.first_step_s(mode) == pytest.approx(seconds, rel=0.02)
+    assert costs.compile_s(Settings(compile=mode)) == costs.first_step_s(mode) * (mode != "none")
+
+
+def test_numerics_pass_only_once_they_were_compared():
+    checker = Search(Scripted().context())._begin(None, False).checker
+    settings = Settings(autocast="bf16")
+    assert checker.numerics_status(settings) == "skipped"
+    assert checker.problem(settings) is None and checker.numerics_status(settings) == "passed"
+
+
+def test_a_traded_accumulation_that_was_not_compared_is_marked_as_skipped():
+    machine = Scripted(fault=when(questions.CompareUpdate, Verdict(compared=False)))
+    pins = {"compile": "none", "accumulate": 1, "batch_size": 32}
+    tuned = machine.search(baseline={"batch_size": 8, "accumulate": 4}, search=pins).tuned
+    assert tuned.settings.accumulate == 1 and tuned.checks.numerics == "skipped"

@@ -67,8 +67,8 @@ class Confirmation:
         if not self._trials.history.works(settings):
             return False
         gain = self._gain(settings, other)
-        if self.confirmed and self._trials.space.facts.supports.is_script:
-            return gain.value >= least  # it has led twice, and its owner has nothing to edit
+        if self.confirmed and not self._trials.context.policy.needs_significance:
+            return gain.value >= least
         return gain.value >= least and (
             gain.low > 1 if self.confirmed else gain.value > _CLEAR_LEAD
         )
@@ -108,13 +108,11 @@ def _needs_fresh_baseline(trials: Trials) -> bool:
     plain = facts.baseline.compile == "none" and facts.baseline.cache == "none"
     fits = _COPIES * facts.timing.usage.memory_bytes < facts.free_bytes
     soon = context.runner.start_s < _STARTING * context.budget.total_s
-    apart = plain and fits and soon and not facts.supports.is_script
+    apart = plain and fits and soon and facts.supports.starts_processes
     return apart and trials.costs.has_compiled and is_overhead(facts, facts.split)
 
 
-def confirm(
-    trials: Trials, finalists: list[Settings], until: float, ample_rounds: int = _MOST_ROUNDS
-) -> Confirmation:
+def confirm(trials: Trials, finalists: list[Settings], until: float) -> Confirmation:
     """It runs past `until` only where the result would stay open."""
     budget, baseline, result = trials.context.budget, trials.space.baseline, Confirmation(trials)
     sides = list({key(side): side for side in (*finalists, baseline)}.values())
@@ -124,7 +122,7 @@ def confirm(
     while result.rounds + result.spoiled_rounds < _MOST_ROUNDS and not result.is_precise(sides):
         in_doubt = any(result.leads_in_doubt(*pair) for pair in permutations(sides, 2))
         is_open = in_doubt or not result.confirmed
-        if not is_open and result.rounds >= ample_rounds:
+        if not is_open and result.rounds >= trials.context.policy.ample_rounds:
             break
         deadline = max(until, OVERTIME * budget.total_s) if is_open else until
         if not trials.affords(deadline, *sides * max(1, FEWEST_ROUNDS - result.rounds)):

@@ -4,7 +4,7 @@ from itertools import islice
 
 from autotune.records import Trial
 from autotune.settings import Settings, spell
-from autotune.tuner.space import ImpossiblePin
+from autotune.tuner.space import RefusedPin
 from autotune.tuner.trials import Trials
 
 _MOST_COMBINATIONS = 8
@@ -31,10 +31,7 @@ def apply_pins(trials: Trials) -> Settings:
         if alone and (single := _try(trials, alone)).status != "ok":
             trial, pins = single, {name: value}
             break
-    if space.facts.supports.is_script and pins:  # which goes on without it
-        name, value = next(iter(pins.items()))
-        raise ImpossiblePin("", name, spell(value), trial.reason.rstrip("."))
     named = " and ".join(f"search.{name}: {spell(value)}" for name, value in pins.items())
-    raise context.config_error(
-        f"{named} cannot be used: {trial.reason.rstrip('.')}. Remove the pin, or the cause."
-    )
+    reason = trial.reason.rstrip(".")
+    error = context.config_error(f"{named} cannot be used: {reason}. Remove the pin, or the cause.")
+    raise RefusedPin(str(error), next(iter(pins)), reason) if pins else error
