@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+NOT_REACHED = "Not reached: "  # starts each note on a part of a script that runs as written
+
 
 class ConfigError(ValueError):
     """A config, a tuned file or an argument is wrong. The message gives the cause and a remedy."""

@@ -56,7 +56,7 @@ class Traits:
     recompiles: bool = False  # compiled code is built for one value
     irreversible: bool = False  # each value needs a process of its own
     cuda_only: bool = False
-    recorded: bool = False  # a script gets it only through a recording of its step
+    recorded: bool = False  # a script gets it only through a graph that Dynamo has read
 
 
 _RATE, _WORKERS = Traits("rate", changes_numerics=False), Traits("workers", changes_numerics=False)
@@ -132,6 +132,11 @@ class Settings(BaseModel):
     def resident(self) -> bool:
         """Whether the training process holds every sample, so that workers only fill the cache."""
         return self.cache in ("memory", "device")
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether the whole step is recorded, from the model's call to its gradients."""
+        return self.cuda_graph or self.compile == "traced"
 
     @property
     def active_workers(self) -> int:

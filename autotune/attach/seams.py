@@ -1,5 +1,6 @@
-"""The four seams together: what the script chose itself, and the changes that are in force."""
+"""The five seams together: what the script chose itself, and the changes that are in force."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from autotune.attach.clock import Clock
 from autotune.attach.loaders import Loaders, Vet
+from autotune.attach.models import Models
 from autotune.attach.patches import Patches
 from autotune.attach.steps import Steps
 from autotune.attach.updates import Updates
@@ -20,7 +22,9 @@ class Seams:
         self._patches, self.clock = Patches(), Clock()
         self.loaders = Loaders(self.clock, self._patches, self.drop, vet)
         self.updates = Updates(self.clock, self._patches, self.drop)
-        self.steps = Steps(self.clock, self.drop)
+        self.models = Models(self.clock, self.drop)
+        self.steps = Steps(self.clock, self.models, self.drop)
+        self.on_drop: Callable[[str, str], None] = lambda name, reason: None
         self.changes: dict[str, Any] = {}
         self.dropped: dict[str, str] = {}  # each with its reason, for the rest of the run
         self.keeps_freed_memory = False
@@ -29,7 +33,9 @@ class Seams:
         self._ours: dict[str, Any] = {}
 
     def drop(self, name: str, reason: str) -> None:
-        self.dropped.setdefault(name, reason)
+        if name not in self.dropped:
+            self.dropped[name] = reason
+            self.on_drop(name, reason)
         self.apply(self.changes)
 
     def apply(self, changes: dict[str, Any]) -> None:
@@ -45,6 +51,7 @@ class Seams:
             self.keeps_freed_memory = True
         self.loaders.configure(changes)
         self.updates.configure(settings.fused_optimizer)
+        self.models.configure(settings)
         self.steps.configure(settings)
 
     def _set_process(self, changes: dict[str, Any]) -> None:
@@ -70,6 +77,8 @@ class Seams:
         self.clock.on_step, self.loaders.may_change = None, False
         self.loaders.free_idle_caches()
         self.steps.settle()
+        if not (self.models.is_on or self.steps.is_on):
+            self.models.close()
 
     def turn_off(self) -> None:
         """Give the script its own settings for good, even if some of the seams are broken."""
@@ -84,6 +93,7 @@ class Seams:
             lambda: self.updates.configure(False),
             lambda: self.steps.configure(Settings()),
             self.steps.close,
+            self.models.close,
         ):
             with suppress(Exception):  # the first failure has been reported
                 undo()
@@ -93,11 +103,13 @@ class Seams:
     def detach(self) -> None:
         """In a forked process, which has none of our threads and owns none of our children."""
         self._patches.active = self.steps.patches.active = False
+        self.models.patches.active = False
         self.steps.compiler = None
         self.steps.close()
 
     def close(self) -> None:
         self.apply({})
         self.steps.close()
+        self.models.close()
         self.steps.patches.undo()
         self._patches.undo()

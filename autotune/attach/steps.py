@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable
 from time import perf_counter
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,9 +12,11 @@ from torch.compiler import is_compiling
 
 from autotune import _torch
 from autotune.attach.clock import Clock
+from autotune.attach.models import Model, Models, is_casting, is_debugged
 from autotune.attach.patches import Patches
-from autotune.attach.regions import Region
-from autotune.runtime import guest, process, tree
+from autotune.attach.regions import Region, Site
+from autotune.runtime import guest, process, source, tree
+from autotune.runtime.forward.plan import OWN_PRECISION
 from autotune.settings import RECORDED, Settings
 
 if TYPE_CHECKING:  # they import the compiler, which a script may never need
@@ -21,39 +24,41 @@ if TYPE_CHECKING:  # they import the compiler, which a script may never need
     from autotune.runtime.capture.gradients import Pending
     from autotune.runtime.capture.replay import Replay
 
-OWN_PRECISION = "the script chooses its own precision"
-_AS_WRITTEN = Settings().only(RECORDED)
-_MONITORING = getattr(sys, "monitoring", None)  # from Python 3.12
 
-
-def _casts() -> bool:
-    return any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps")))
-
-
-def _is_debugged() -> bool:
-    """Return whether a breakpoint may be waiting in the script's own lines."""
-    return bool(sys.gettrace() or (_MONITORING and _MONITORING.get_tool(_MONITORING.DEBUGGER_ID)))
+def _has_gradient(arguments: tuple[Any, ...], named: dict[str, Any]) -> bool:
+    """Return whether `backward` is given a gradient to start from."""
+    given = (*arguments[:1], named.get("gradient"), named.get("grad_tensors"))
+    return any(each is not None for each in given)
 
 
 class Steps:
-    def __init__(self, clock: Clock, drop: Callable[[str, str], None]) -> None:
+    def __init__(self, clock: Clock, models: Models, drop: Callable[[str, str], None]) -> None:
+        self._clock = clock
+        self._models = models
         self._drop = drop
-        self._clock, self._settings, self.patches = clock, Settings(), Patches()
+        self._settings = Settings()
+        self.patches = Patches()
         self._key: Hashable = None  # of the settings, unless the step runs as written
         self._kept: dict[Hashable, dict[Region, Replay]] = {}
         self._replays: dict[Region, Replay] = {}
+        self._models_of: dict[Region, list[Model]] = {}
+        # A site that starts from results with gradients, and the count of models' calls there.
+        self._doubted: tuple[Site, int] | None = None
+        self._without_model: set[Site] = set()
         self._pending: Pending | None = None
         self._inside = self._has_replayed = False
         self.compiler: Compiler | None = None
         self.when_to_compile: Callable[[], When] = lambda: "now"
-        self.script_casts = False
+        self.backward_line: tuple[str, int] | None = None  # of the first call, outside torch
+        self.not_outlined: str | None = None  # the file that called `enable()`
         Region.handler = self._offered
         self._switch()
         self._patch_backward(self.patches)
 
     @property
     def found(self) -> bool:
-        return any(region.site.chosen for region in Region.every)
+        """Whether some lines lead from a model to its loss."""
+        return bool({each.site for each in Region.every if each.site.chosen} - self._without_model)
 
     @property
     def is_on(self) -> bool:
@@ -70,7 +75,8 @@ class Steps:
 
     def configure(self, settings: Settings) -> None:
         key = settings.replace(tf32=settings.tf32 or None).only(RECORDED)
-        self._settings, self._key = settings, None if key == _AS_WRITTEN else key
+        self._settings = settings
+        self._key = key if settings.is_replayed else None
         self._replays = self._kept.setdefault((key, torch.get_num_threads()), {})
         self._switch()
 
@@ -82,9 +88,9 @@ class Steps:
                     replay.release()
 
     def settle(self) -> None:
-        """`backward` is PyTorch's own again, unless it hands gradients over or marks the steps."""
+        """`backward` is PyTorch's own again, unless a setting needs it, or it marks the steps."""
         self.forget_others()
-        if not self.is_on and self._clock.optimizers:
+        if not (self.is_on or self._models.is_on) and self._clock.optimizers:
             self.patches.undo()
 
     def close(self) -> None:
@@ -97,16 +103,29 @@ class Steps:
     def _switch(self) -> None:
         for region in Region.every:
             chosen = region.site.chosen
-            region.on = chosen is None or (chosen is region and self._key is not None)
+            is_replayed = chosen is region and self.is_on and region.site not in self._without_model
+            region.on = chosen is None or is_replayed
 
     def _find_start(self, region: Region, values: tuple[Any, ...]) -> None:
         """The model's call is the first whose result has a gradient."""
         regions = region.site.regions
+        if region is regions[0] and any(tensor.grad_fn for tensor in tree.tensors(values)):
+            self._doubted = region.site, self._models.calls
         fed = [t for t in tree.tensors([values[place] for place in region.fed]) if t.grad_fn]
         if fed or region is regions[-1]:
             region.site.chosen = regions[regions.index(region) - 1] if fed else region
-            self.script_casts |= _casts()
+            self._models.script_casts |= is_casting()
             self._switch()
+
+    def _note_backward(self, caller: FrameType) -> None:
+        """Note the line, and leave alone the lines before it if the model ran ahead of them."""
+        self.backward_line = self.backward_line or source.outside_torch(caller)
+        if self._doubted:
+            site, calls = self._doubted
+            self._doubted = None
+            if self._models.calls == calls:
+                self._without_model.add(site)
+                self._switch()
 
     def _new_replay(self) -> "Replay":
         from autotune.runtime.capture.background import Compiler
@@ -115,12 +134,12 @@ class Steps:
 
         settings, self.compiler = self._settings, self.compiler or Compiler()
         self.compiler.when = lambda: self.when_to_compile()
-        autocast = "none" if _casts() else settings.autocast
+        autocast = "none" if is_casting() else settings.autocast
         variant = Variant(autocast, settings.channels_last, bool(settings.tf32))
         return Replay(settings.compile, settings.cuda_graph, True, variant, self.compiler)
 
     def _offered(self, region: Region, values: tuple[Any, ...]) -> list[Any] | None:
-        if is_compiling() or _is_debugged() or not torch.is_grad_enabled():
+        if is_compiling() or is_debugged() or not torch.is_grad_enabled():
             return None
         if self._inside or not self._clock.is_trainer():
             return None
@@ -146,7 +165,13 @@ class Steps:
             self._clock.own_s += perf_counter() - began
         if replayed is None:
             region.on = not replay.stopped
+            if replay.mismatch:
+                self._drop(*replay.mismatch)
+            elif not replay.stopped:
+                self._models.in_region = self._models_of[region] = []
+                self._models.replay_waits = replay.waits
             return None
+        self._models.count_replay(self._models_of.get(region, []))
         self._pending, self._has_replayed = replayed[2], True
         return [replayed[1]]
 
@@ -173,6 +198,9 @@ class Steps:
             finally:
                 self._inside = False
             caller = sys._getframe(2)
+            if self._doubted or not self.backward_line:
+                self._note_backward(caller)
+            self._models.after_backward(None if _has_gradient(arguments, named) else loss)
             return clock.differentiated((caller.f_code, caller.f_lasti))
 
         def backward(loss: Tensor, *arguments: Any, **named: Any) -> None:

@@ -4,6 +4,7 @@ import dis
 import functools
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -48,6 +49,18 @@ def blame(lines: Sequence[tuple[str, int]]) -> str:
 
 def callers_line(frame: types.FrameType) -> str:
     return blame([(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame)])
+
+
+def outside_torch(frame: types.FrameType) -> tuple[str, int] | None:
+    """Return the innermost running line that is the user's or a library's."""
+    lines = ((each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame))
+    return next((line for line in lines if not line[0].startswith(_PLUMBING)), None)
+
+
+def library_of(filename: str) -> str:
+    """Return the name of the installed package that holds a file."""
+    inside = re.split(r"(?:site|dist)-packages[\\/]", filename)[-1]
+    return re.split(r"[\\/]", inside)[0].removesuffix(".py") or os.path.basename(filename)
 
 
 def failing_line(error: BaseException, users_only: bool = False) -> str:

@@ -27,7 +27,9 @@ def enable(**pins: Any) -> None:
     disable()
     file = getattr(sys.modules["__main__"], "__file__", None)
     name = Path(file).stem if file else "notebook"
-    _current.append(Session(Options("run", name, Path(f"{name}.tuned.yaml").absolute(), job)))
+    caller = None if shell else sys._getframe(1).f_code.co_filename
+    path = Path(f"{name}.tuned.yaml").absolute()
+    _current.append(Session(Options("run", name, path, job, calling_file=caller)))
     _current[0].start()
     if shell:
         shell.ast_transformers.append(_OUTLINER)

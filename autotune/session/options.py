@@ -19,6 +19,7 @@ class Options:
     tuned: Path | None
     job: Job
     report: Path | None = None
+    calling_file: str | None = None  # of `enable()`, which Python has compiled already
 
     @property
     def pins(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -25,6 +26,7 @@ class Ranks:
     def __init__(self) -> None:
         self._store = dist.PrefixStore("autotune", _torch.default_store())
         self._step, self.following = 0, True
+        self._refusals = 0  # that this rank has read
 
     @classmethod
     def joined(cls) -> "Ranks | None":
@@ -35,6 +37,21 @@ class Ranks:
         self._step += 1
         self.following = more
         self._store.set(str(self._step), json.dumps([changes, more]))
+
+    def refuse(self, name: str, reason: str) -> None:
+        """Tell all ranks that a setting has failed on this one."""
+        with suppress(RuntimeError):  # the store went with the process group
+            self._store.append("refusals", json.dumps([name, reason]) + "\n")
+            self._store.add("refused", 1)
+
+    def new_refusals(self) -> list[tuple[str, str]]:
+        """Return the settings that have failed on any rank since the last call, with the reasons."""
+        with suppress(RuntimeError):
+            if self._store.add("refused", 0) > self._refusals:
+                lines = self._store.get("refusals").splitlines()[self._refusals :]
+                self._refusals += len(lines)
+                return [tuple(json.loads(line)) for line in lines]
+        return []
 
     def hear(self) -> dict[str, Any] | None:
         self._step += 1

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 from autotune import errors
 from autotune.attach.launcher import Finder
 from autotune.attach.patches import Patches
-from autotune.errors import ConfigError
+from autotune.errors import NOT_REACHED, ConfigError
 from autotune.imports import uncollected, when_imported
 from autotune.report import script as words
 from autotune.runtime import guest, source
 from autotune.runtime.guest import Guard, guard
 from autotune.session.options import Options
+from autotune.settings import RECORDED, Settings
 
 if TYPE_CHECKING:
     from autotune.session.tuning import Tuning
@@ -36,6 +37,21 @@ def _describe(fault: Exception) -> str:
     return (
         f"autotune failed at {place} ({text:.200}). The script runs as written. Please report this"
     )
+
+
+def _coverage(tuning: "Tuning", changes: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return the changes that took effect, and lines on what they reached and what they did not."""
+    from autotune.probes.script import reach
+
+    seams = tuning.seams
+    coverage = seams.models.coverage_of(Settings(**changes))
+    idle = reach.idle_settings(seams, changes, coverage) if coverage.calls else {}
+    changes = {name: value for name, value in changes.items() if name not in idle}
+    names = [name for name in Settings(**changes).changes_from(Settings()) if name in RECORDED]
+    lines = [f"{NOT_REACHED}the model, by `{name}`: {reason}." for name, reason in idle.items()]
+    if names and coverage.calls:
+        lines += [reach.coverage_line(names, coverage), *reach.missed_calls(coverage)]
+    return changes, [*lines, *tuning.not_reached()]
 
 
 class Session:
@@ -135,7 +151,9 @@ class Session:
         if self.gave_up:
             return self.notes
         if tuning is None or tuning.answers is None:
-            return [*self.notes, NEVER_TRAINED.format(self.options.name) + "."]
+            pins = self.options.pins
+            covered = _coverage(tuning, pins)[1] if tuning and tuning.seams.models.calls else []
+            return [*self.notes, NEVER_TRAINED.format(self.options.name) + ".", *covered]
         if not tuning.is_first:
             return []
         seams, outcome, path = tuning.seams, tuning.outcome, self.options.tuned
@@ -146,18 +164,22 @@ class Session:
             kept = tuning.study and not tuning.progress.problem and path
             state = "The next run goes on from its trials." if kept else "Nothing is saved."
             notes += tuning.study.context.notes if tuning.study else []
-            pinned = words.pinned(tuning.pinned_changes(but=refused))
-            return [*notes, pinned, f"The script ended before the study did. {state}"]
+            pins, covered = _coverage(tuning, tuning.pinned_changes(but=refused))
+            ended = f"The script ended before the study did. {state}"
+            return [*notes, words.pinned(pins), *covered, ended]
         baseline, clock = tuning.answers.baseline, seams.clock
         samples = clock.steps * baseline.batch_size * tuning.answers.setup.world_size
         run = words.Run(time.monotonic() - self._began, clock.step_s, clock.own_s, samples)
         whole = not refused and (bool(outcome) or tuning.changes == tuning.saved_changes)
-        lines = words.speed(tuning.changes, found.measured, run, whole)
+        changes, covered = _coverage(tuning, tuning.changes)
+        lines = words.speed(changes, found.measured, run, whole and changes == tuning.changes)
+        lines += [*covered, *(note for note in found.notes if note.startswith(NOT_REACHED))]
         if outcome:
             lines += [f"As plain PyTorch: {'; '.join(tuning.edits)}."] if tuning.edits else []
             slowest = (outcome.after or outcome.before).bottleneck
             lines.append(words.advice(slowest, baseline.device != "cpu", baseline.batch_size))
-            notes = [*found.notes, *notes[len(self.notes) :]] if found.notes else notes
+            others = [note for note in found.notes if not note.startswith(NOT_REACHED)]
+            notes = [*others, *notes[len(self.notes) :]] if others else notes
         if tuning.wrote and path:
             lines.append(f"Wrote {path.name}, which the next run applies from its first step.")
         return [*notes, *lines, self.write_report()]

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from autotune import tuned
 from autotune.attach.seams import Seams
-from autotune.errors import ConfigError
+from autotune.errors import NOT_REACHED, ConfigError
 from autotune.imports import uncollected
 from autotune.machine import resources
-from autotune.probes.script import job, vetting
+from autotune.probes.script import job, reach, vetting
 from autotune.probes.script.answers import Answers
 from autotune.report import script as words
-from autotune.runtime import distributed
+from autotune.runtime import distributed, support
 from autotune.runtime.draws import kept_generators
 from autotune.runtime.guest import guard
 from autotune.session import kernel_trial
@@ -26,7 +26,7 @@ from autotune.session.options import Options
 from autotune.session.progress import Progress, State
 from autotune.session.ranks import Ranks, is_first_rank
 from autotune.session.saved import Saved
-from autotune.settings import IRREVERSIBLE, Settings, describe
+from autotune.settings import IRREVERSIBLE, RECORDED, Settings, describe
 
 if TYPE_CHECKING:  # a run with a tuned file never imports the search
     from autotune.runtime.capture.background import When
@@ -85,6 +85,7 @@ class Tuning:
         elif options.mode != "run" or distributed.world_size() > 1:
             first = {}
         seams.loaders.trained_on = seams.loaders.trained_on or state.identity.get("loader")
+        seams.steps.not_outlined = options.calling_file
         seams.steps.when_to_compile = self._when_to_compile
         seams.clock.on_backward, seams.clock.on_step = self._see_model, self._first_step
         self.apply(first | options.pins)
@@ -161,11 +162,14 @@ class Tuning:
         self._resumes = state.identity == identity
         self._earlier_s = state.trained_s if self._resumes else 0.0
         changes = dict(seams.changes if self.saved or self._resumes else self._options.pins)
-        for name in changes.keys() & answers.fixed.keys():
-            if changes.pop(name) != getattr(answers.baseline, name):
-                self._note(f"`{name}` stays as the script has it: {answers.fixed[name]}.")
+        for name, value in list(changes.items()):
+            reason = answers.why_not(name, value)
+            if reason and changes.pop(name) != getattr(answers.baseline, name):
+                self._note(f"`{name}` stays as the script has it: {reason}.")
         self.apply(changes)
         self._ranks = Ranks.joined()
+        if self._ranks:
+            self._share_refusals(self._ranks)
         self.is_first = is_first_rank()
         if not self.is_first and self._ranks:
             seams.clock.on_step = self._follow
@@ -174,6 +178,24 @@ class Tuning:
             seams.clock.on_step = self._lead
             if self.saved and state.next_run:
                 self._trial = self._try_kernels(self.saved, answers)
+
+    def _share_refusals(self, ranks: Ranks) -> None:
+        """Have a model's setting that fails its check on one rank go off on all of them."""
+        seams = self.seams
+
+        def tell(name: str, reason: str) -> None:
+            if name in RECORDED:
+                ranks.refuse(name, reason)
+
+        def follow() -> None:
+            for name, reason in ranks.new_refusals():
+                if name not in seams.dropped:
+                    seams.drop(name, reason)
+
+        for name, reason in seams.dropped.items():
+            tell(name, reason)
+        seams.on_drop = tell
+        seams.models.before_step = follow
 
     def _follow(self) -> None:
         assert self._ranks
@@ -254,8 +276,26 @@ class Tuning:
         search = self._options.job.config.search
         pins = {name: values[0] for name, values in search.items() if len(values) == 1}
         changes = self.answers.changes(self.answers.baseline.replace(**pins))
-        refused = {*but, *self.answers.fixed}
-        return {name: value for name, value in changes.items() if name not in refused}
+        return {
+            name: value
+            for name, value in changes.items()
+            if name not in but and not self.answers.why_not(name, value)
+        }
+
+    def not_reached(self) -> list[str]:
+        """Say which parts of the script no setting can reach, and why."""
+        answers = self.answers
+        lines = reach.out_of_reach(self.seams)
+        if answers is None:
+            return lines
+        parts = {"the loader": answers.fixed.get("num_workers")}
+        whole = answers.fixed.get("channels_last") or support.why_no_recording()
+        if whole and not lines:
+            parts["the model"] = whole
+        elif not whole:
+            step = "the step as a whole, for `compile: traced` or a CUDA Graph"
+            parts[step] = answers.no_replay
+        return lines + [f"{NOT_REACHED}{part}: {why}." for part, why in parts.items() if why]
 
     @property
     def saved_changes(self) -> dict[str, Any] | None:
@@ -270,6 +310,8 @@ class Tuning:
 
     def _publish(self, outcome: "Outcome") -> None:
         self.outcome, path = outcome, self._options.tuned
+        notes = [*outcome.tuned.notes, *self.not_reached()]
+        outcome = replace(outcome, tuned=outcome.tuned.model_copy(update={"notes": notes}))
         self.outcome = replace(outcome, edits=self.edits)
         if path is None or (not outcome.tuned.measured.confirmed and tuned.is_confirmed(path)):
             return

@@ -92,8 +92,7 @@ class Run:
 
     @property
     def recordings(self) -> int:
-        replay = getattr(self.step, "replay", None)
-        return replay.recordings if replay else 0
+        return self.step.preparations if isinstance(self.step, TrainStep) else 0
 
     def loader(self) -> Any:
         if isinstance(self.data, Repeated):

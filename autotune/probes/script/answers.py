@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from autotune.attach.models import Coverage
 from autotune.attach.seams import Seams
 from autotune.capabilities import SCRIPT
 from autotune.errors import Cause
 from autotune.machine.usage import Meter
 from autotune.probes import questions
-from autotune.probes.script import job, timing, vetting
+from autotune.probes.script import job, reach, timing, vetting
 from autotune.probes.script.timeline import Sampler
 from autotune.probes.script.timing import Pace, Steps
 from autotune.records import (
@@ -26,7 +27,7 @@ from autotune.records import (
     WorkerFacts,
 )
 from autotune.runtime import process
-from autotune.settings import DERIVED, Settings
+from autotune.settings import DERIVED, NUMERICS, RECORDED, Settings
 
 _OPERATION_S, _UPDATE_OPERATIONS = 8e-6, 7  # Python's and the dispatcher's time, and plain Adam's
 _LOST_AT_ONCE_S, _LOST_OF_TRAINED, _LOST_OF_SAVED = 1.0, 0.04, 0.25  # in this run
@@ -43,6 +44,7 @@ class Answers:
         self.setup = job.describe(seams, model)
         self.baseline = Settings(**self.setup.implied)
         self.fixed = job.cannot_change(seams, model)
+        self.no_replay = job.why_no_replay(seams)
         self.supports = replace(SCRIPT, settings=SCRIPT.settings - self.fixed.keys())
         self.trained_s: Callable[[], float] = lambda: math.inf
         self.on_survived: Callable[[], None] = lambda: None
@@ -52,6 +54,7 @@ class Answers:
         self.timeline: Timeline | None = None
         self._paces: dict[Settings, Pace] = {}
         self._full_cache = timing.FullCache(seams)
+        self._covered = Coverage()  # in the latest measurement
         self._paging_s = 0.0  # what each step took more before freed memory was kept
 
     @property
@@ -60,6 +63,11 @@ class Answers:
 
     def changes(self, settings: Settings) -> dict[str, Any]:
         return {k: v for k, v in settings.changes_from(self.baseline).items() if k not in DERIVED}
+
+    def why_not(self, name: str, value: Any) -> str:
+        """Return why this script cannot have a value of a setting, if it cannot."""
+        is_replayed = (name, value) in (("cuda_graph", True), ("compile", "traced"))
+        return self.fixed.get(name) or (self.no_replay if is_replayed else "")
 
     def answer(self, probe: questions.Probe[Any]) -> Steps[Any]:
         match probe:
@@ -88,7 +96,19 @@ class Answers:
                 return self._step()
             case questions.SplitTime():
                 return self._split(probe)
-        return Verdict()  # a recording and a fused update check themselves, before they are used
+            case questions.Compare():
+                return self._numerics(probe.settings)
+        return Verdict(compared=False)
+
+    def _numerics(self, settings: Settings) -> Verdict:
+        """Report the checks that each setting has made of itself, before it moved the weights."""
+        seams = self._seams
+        changes = self.changes(settings)
+        if failure := self._problem_before(changes):
+            return Verdict(failure.reason)
+        has_passed = dict.fromkeys(RECORDED, seams.models.coverage_of(settings).reached > 0)
+        has_passed["fused_optimizer"] = seams.updates.fused_steps > 0
+        return Verdict(compared=all(has_passed.get(name) for name in changes if name in NUMERICS))
 
     def _prepare_data(self, workers: bool) -> Steps[None]:
         watched = self._seams.loaders.training
@@ -113,6 +133,7 @@ class Answers:
             trained_tensors=len(model.shapes),
             convolutions=self.has_convolutions,
             no_fusing=self._seams.updates.why_not_fused(),
+            no_recording=self.no_replay,
             anomaly_detection=torch.is_anomaly_enabled(),
             recurrent=model.has("CudnnRnn"),
         )
@@ -150,6 +171,7 @@ class Answers:
         refused = seams.dropped | seams.loaders.problems
         problems = [refused[name] for name in changes if name in refused]
         problems += [replay.problem for replay in seams.steps.replays if seams.steps.is_on]
+        problems += reach.idle_settings(seams, changes, self._covered).values()
         if (loader := seams.loaders.training) and loader.reader and "cache" in changes:
             problems.append(loader.reader.cache_problem)
         problem = next(filter(None, problems), "")
@@ -166,9 +188,12 @@ class Answers:
                 self.spent_s += seams.clock.data_s + seams.loaders.starts_s - waited_s
             if seams.steps.compiler:  # whose process would slow the measurement
                 seams.steps.compiler.stop()
-            began_s, recordings = seams.clock.step_s, seams.steps.recordings
+            began_s = seams.clock.step_s
+            prepared = timing.preparations(seams)
+            covered = seams.models.coverage.copy()
             pace = yield from timing.measure(seams, self._model.device, window_s, most_s)
-            if seams.steps.recordings == recordings:
+            self._covered = seams.models.coverage.since(covered)
+            if timing.preparations(seams) == prepared:
                 break
         self.spent_s += seams.clock.step_s - began_s + pace.total_s
         self.on_survived()
@@ -241,7 +266,7 @@ class Answers:
             usage = replace(usage, gpu_reserved_bytes=reserved)
         return Timing(
             samples / pace.total_s,
-            setup_s=seams.clock.own_s - own_s if seams.steps.is_on else 0.0,
+            setup_s=seams.clock.own_s - own_s if seams.steps.is_on or seams.models.is_on else 0.0,
             cut_short=pace.cut_short,
             extrapolated=wait_s is not None,
             usage=usage,
@@ -249,4 +274,6 @@ class Answers:
 
     def _problem_before(self, changes: dict[str, Any]) -> Failure | None:
         dropped = [self._seams.dropped[name] for name in changes if name in self._seams.dropped]
-        return Failure("rejected", dropped[0]) if dropped else None
+        if not dropped:
+            return None
+        return Failure("rejected", dropped[0], cause=getattr(dropped[0], "cause", Cause.OTHER))

@@ -13,7 +13,7 @@ from autotune import _torch
 from autotune.attach.loaders import Watched
 from autotune.attach.seams import Seams
 from autotune.records import Setup
-from autotune.runtime import distributed, process, support
+from autotune.runtime import distributed, process, source, support
 from autotune.runtime.data.workers import start_method_of
 from autotune.settings import LOADING, RECORDED
 
@@ -66,28 +66,56 @@ def cannot_change(seams: Seams, model: Model) -> dict[str, str]:
         fixed |= dict.fromkeys(LOADING, "its batches do not come from a DataLoader")
     elif not loader.can_change:
         fixed |= dict.fromkeys(LOADING, "its loader is a stream, or reads in a way of its own")
-    if seams.steps.script_casts:
+    if seams.models.script_casts:
         fixed["autocast"] = "it chooses its own precision"
-    if seams.steps.script_casts or process.precision_is_chosen():
+    if seams.models.script_casts or process.precision_is_chosen():
         fixed["tf32"] = "it chooses its own precision"
     if torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
         fixed["cudnn_benchmark"] = "it asks for deterministic kernels"
     if seams.changes.get("cudnn_benchmark") and not torch.backends.cudnn.benchmark:
         fixed["cudnn_benchmark"] = "it turns that off itself"
-    if not seams.steps.found:
-        fixed |= dict.fromkeys(RECORDED, "no plain run of lines leads from its model to its loss")
-    if model.has("CompiledFunction"):
-        fixed |= dict.fromkeys(RECORDED, "it compiles its own model")
-    if distributed.world_size() > 1:
-        fixed |= dict.fromkeys(RECORDED, "steps are not replayed under DistributedDataParallel")
+    if problem := why_no_model(seams, model):
+        fixed |= dict.fromkeys(RECORDED, problem)
     return fixed
+
+
+def why_no_model(seams: Seams, model: Model) -> str:
+    """Return why neither the model's call nor a replay can change how the model runs."""
+    models = seams.models.all.values()
+    if model.has("CompiledFunction"):
+        return "it compiles its own model"
+    if not why_no_replay(seams) or not all(each.problem for each in models):
+        return ""
+    if support.why_no_recording():  # which `Setup.unavailable` has
+        return ""
+    return next(
+        (f"`{m.name}` is out of reach: {m.problem}" for m in models), "it calls no nn.Module"
+    )
+
+
+def why_no_replay(seams: Seams) -> str:
+    """Return why the step cannot be replayed, with a remedy if the loop is the user's own."""
+    if distributed.world_size() > 1:
+        return "steps are not replayed under DistributedDataParallel"
+    if seams.steps.found:
+        return ""
+    file, line = seams.steps.backward_line or ("", 0)
+    if file and not source.is_users(file):
+        return f"the loop is in {source.library_of(file)}, an installed library"
+    where = f" at {source.place(file, line)}" if file else ""
+    if seams.steps.not_outlined == file:
+        return f"Python had compiled the loop{where} before `enable()` ran. Use `autotune run`"
+    return (
+        f"no plain run of lines leads from the model to the `backward`{where}. Compute the loss "
+        "just before it, and read values only after it"
+    )
 
 
 def identity(seams: Seams, model: Model) -> dict[str, Any]:
     """Nothing here depends on a rate, a seed or the number of epochs."""
     loader, weights = training_loader(seams), sum(torch.Size(s).numel() for s in model.shapes)
     digest = hashlib.sha256(repr(model.shapes).encode()).hexdigest()[:12]
-    own = {"autocast": seams.steps.script_casts, "compile": model.has("CompiledFunction")}
+    own = {"autocast": seams.models.script_casts, "compile": model.has("CompiledFunction")}
     return {
         "model": f"{weights} weights on {model.device.type}, {digest}",
         "loader": loader.signature if loader else NO_LOADER,

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from autotune.attach import loaders, steps, updates
+from autotune.attach import loaders, models, steps, updates
 from autotune.attach.regions import Region
 from autotune.records import Timeline
 from autotune.runtime import source
@@ -25,11 +25,12 @@ _SPARE = [getattr(signal, name) for name in ("SIGURG", "SIGFPE") if hasattr(sign
 _LEAST_SHARE, _MOST_LINES = 0.03, 6
 _BY_FILE = {
     loaders.__file__: "data",
+    models.__file__: "forward",
     steps.__file__: "backward",
     updates.__file__: "update",
     torch.nn.modules.module.__file__: "forward",
 }
-_CALLS = "_call_impl", "__next__", "iterate", "timed", "step", "zero_grad"
+_CALLS = "_call_impl", "_through", "__next__", "iterate", "timed", "step", "zero_grad"
 
 
 def _in_a_region(frame: types.FrameType) -> bool:

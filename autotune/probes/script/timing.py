@@ -17,6 +17,7 @@ from autotune.runtime import process
 T = TypeVar("T")
 Steps = Generator[None, None, T]
 _FEWEST_STEPS, _SLOW_STEP_S = 3, 1.0  # of steps that take so long, two will do
+_IDLE_STEPS = 6  # with nothing to prepare, after which the calls that are left stay as written
 _RECORDING_STEPS = 80  # by which a replay has settled, or has said why it cannot
 
 
@@ -47,9 +48,31 @@ def warm_up(seams: Seams) -> Steps[None]:
         if steps.replays and idle > 1 and all(r.replays > r.recordings for r in replays):
             break
         yield
+    yield from _until_models_are_served(seams)
     loader = seams.loaders.training
     for _ in range(loader.reader.settings.active_workers if loader and loader.reader else 0):
         yield
+
+
+def _until_models_are_served(seams: Seams) -> Steps[None]:
+    """Until a step has had its settings from the model's call, with nothing left to prepare."""
+    models = seams.models
+    idle = 0
+    for _ in range(_RECORDING_STEPS):
+        if not models.is_on or idle >= _IDLE_STEPS:
+            return
+        prepared = models.preparations
+        before = models.coverage.copy()
+        yield
+        idle = idle + 1 if models.preparations == prepared else 0
+        step = models.coverage.since(before)
+        if idle and step.reached and step.reached == step.calls:
+            return
+
+
+def preparations(seams: Seams) -> int:
+    """Return a count that grows with each step that is slow because it records or compiles."""
+    return seams.steps.recordings + seams.models.preparations
 
 
 def measure(seams: Seams, device: torch.device, window_s: float, most_s: float) -> Steps[Pace]:

@@ -12,7 +12,7 @@ from autotune.runtime.capture.background import Compiler, NotYet
 from autotune.runtime.capture.cuda_graphs import Graphs
 from autotune.runtime.capture.gradients import Pending
 from autotune.runtime.capture.recording import Recording
-from autotune.runtime.capture.refusals import Unrecordable, from_failure
+from autotune.runtime.capture.refusals import Mismatch, Unrecordable, from_failure
 from autotune.runtime.capture.value_checks import InvalidValues
 from autotune.runtime.capture.variant import Variant
 
@@ -57,6 +57,7 @@ class Replay:
         self._was_watched = False
         self.recordings = self.replays = 0
         self.problem = ""
+        self.mismatch: tuple[str, Reason] | None = None  # the variant's setting that failed
 
     def __call__(
         self, function: Any, arguments: tuple[Any, ...]
@@ -79,6 +80,11 @@ class Replay:
                 if results := guarded(function, arguments):
                     return results[0], results[1], self._after_replay(guarded)
             self._miss(function, arguments)
+            return None
+        except Mismatch as mismatch:
+            self.stopped = True
+            self.mismatch = mismatch.setting, mismatch.reason
+            self.release()
             return None
         except Unrecordable as refusal:
             problem = refusal.reason
@@ -160,6 +166,4 @@ class Replay:
         self.problem = Reason(problem, cause)
         what = "Tracing is" if self._graphs is None else "CUDA Graphs are"
         what = "Replaying the step is" if self._attaches else what
-        if cause is Cause.MISMATCH:
-            what = "A lower precision or another layout is"
         warn(f"{what} off: {problem}.")

@@ -21,7 +21,9 @@ def require_for_check(inputs: Sequence[Any], trained: list[int], device: torch.d
     """Refuse unless the host can hold a copy of the weights, and the gradients to compare."""
     gradients = sum(inputs[index].nbytes for index in trained)
     sets = 2 if device.type == "cpu" else 1
-    needed = sum(tensor.nbytes for tensor in inputs if isinstance(tensor, Tensor)) + sets * gradients
+    needed = (
+        sum(tensor.nbytes for tensor in inputs if isinstance(tensor, Tensor)) + sets * gradients
+    )
     free = resources.usable_memory()[1]
     if needed > _HOST_SHARE * free:
         raise Unrecordable(

@@ -125,7 +125,9 @@ class Candidate:
         self._require(comparison, self.run, setting)
         for part in self._isolated.values():
             if part.misses:
-                self.not_compiled = "its compiled code does not take the inputs that it was made for"
+                self.not_compiled = (
+                    "its compiled code does not take the inputs that it was made for"
+                )
                 part.fast = None
             part.calls = 0
             part.misses = 0

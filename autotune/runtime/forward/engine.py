@@ -63,7 +63,6 @@ class Forward:
     def __init__(self, plan: Plan, on_refusal: Callable[[str, Reason], None]) -> None:
         self.plan = plan
         self.current = Plan()  # for the call that is running
-        self.own_work = guest.guard
         self.served = 0  # runs of a graph under the plan
         self.compiled = 0  # those of them that ran compiled code
         self.preparations = 0  # graphs that were read, watched or built
@@ -86,8 +85,7 @@ class Forward:
         """
         if key not in self._entries:
             self._entries[key] = self._compile(dynamo.own_copy(_entry))
-        is_precise = is_training or not self.plan.variant.precision
-        self.current = self.plan if is_precise else self.plan.without("autocast", "tf32")
+        self.current = self.plan if is_training else self.plan.in_own_precision()
         return self._entries[key](function, arguments, named)
 
     def refuse(self, setting: str, reason: Reason) -> None:
@@ -137,7 +135,7 @@ class Forward:
     def _read(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
         options = {**dynamo.CALL_OPTIONS, "recompile_limit": _MOST_GRAPHS}
         self._reading = code
-        with self.own_work:
+        with guest.guard:
             try:
                 with self.preparing(), dynamo.strict(source.is_users, **options):
                     return self._converted(convert)

@@ -9,21 +9,19 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from autotune.errors import Cause
-from autotune.runtime import source, tree
+from autotune.runtime import guest, source, support, tree
 from autotune.runtime.capture import refusals
 from autotune.runtime.capture.refusals import Mismatch, Unrecordable
 from autotune.runtime.capture.variant import Variant, own_precision
 from autotune.runtime.forward import kernels, parts
 from autotune.runtime.forward.candidate import Candidate, eager_variant, start_comparison
-from autotune.runtime.forward.plan import Plan
+from autotune.runtime.forward.plan import OWN_PRECISION, PRECISIONS, Plan
 from autotune.runtime.forward.watch import Watch
 from autotune.runtime.numerics import LossCheck, Precision, forward_run
 
 if TYPE_CHECKING:
     from autotune.runtime.forward.engine import Forward
 
-OWN_PRECISION = "the script chooses its own precision"
-_PRECISIONS = ("autocast", "tf32")
 _MOST_UNANSWERED = 16  # calls with no backward pass, after which none is waited for
 _FEWEST_MISSES = 4  # of the compiled code, and their share of its calls, before it is built anew
 _MISSED_SHARE = 0.25
@@ -67,9 +65,9 @@ class CheckedGraph:
             if self._is_half and self._trains:
                 raise Mismatch(plan.variant.precision_setting, OWN_PRECISION)
             if not self._trains or watch.unanswered >= _MOST_UNANSWERED:
-                off.update(_PRECISIONS)
+                off.update(PRECISIONS)
         if watch.differentiates_twice and set(plan.settings) - off - {"channels_last"}:
-            self._rule_out([*_PRECISIONS, "compile"], "is differentiated twice")
+            self._rule_out([*PRECISIONS, "compile"], "is differentiated twice")
             off |= self._ruled_out
         if 1 < self._calls < self._compiles_from:
             off.add("compile")
@@ -78,7 +76,7 @@ class CheckedGraph:
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         self._calls += 1
         run = None
-        with self._engine.own_work:
+        with guest.guard:
             run = self._choose(inputs)
         results: Sequence[Any] = (run or self._module.forward)(*inputs)
         return results
@@ -131,6 +129,8 @@ class CheckedGraph:
 
     def _build(self, plan: Plan, inputs: Sequence[Any]) -> Candidate:
         self._builds[plan] += 1
+        if plan.compile != "none" and (problem := support.why_no_compiler(self._device.type)):
+            raise Unrecordable(problem, Cause.NO_COMPILER)
         with self._engine.preparing():
             candidate = Candidate(
                 self._module, self._parts, plan, inputs, self._watch.used, self._device

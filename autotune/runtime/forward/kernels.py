@@ -70,9 +70,13 @@ class Kernels:
     are never worth compiling. So Dynamo reads the part again here, which is quick.
     """
 
-    def __init__(self, graph: GraphModule, part: Isolated, inputs: Sequence[Any], mode: str) -> None:
+    def __init__(
+        self, graph: GraphModule, part: Isolated, inputs: Sequence[Any], mode: str
+    ) -> None:
         examples = examples_of(graph)
-        sizes = [n for each in examples for n in (each.shape if isinstance(each, Tensor) else [each])]
+        sizes = [
+            n for each in examples for n in (each.shape if isinstance(each, Tensor) else [each])
+        ]
         is_dynamic = any(isinstance(size, torch.SymInt) for size in sizes)
         self._function = part.variant.cast(_prepared(graph, part).forward, part.device)
         built: list[Any] = []
@@ -99,10 +103,13 @@ class Kernels:
         self._call = value_checks.heeding_flag(lambda *given: found.call(self._function, given))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        if not self._entry.holds({"function": self._function, "inputs": inputs}):
-            raise Declined
+        caches_casts = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # as in the check, during which it was compiled
         try:
-            return self._call(*inputs)
+            if self._entry.holds({"function": self._function, "inputs": inputs}):
+                return self._call(*inputs)
         except Exception as error:  # eager PyTorch then raises its own, if it has one
             guest.reraise_signal(error)
-            raise Declined from None
+        finally:
+            torch.set_autocast_cache_enabled(caches_casts)
+        raise Declined

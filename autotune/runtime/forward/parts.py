@@ -66,7 +66,9 @@ def make_runnable(module: GraphModule, inputs: list[Any]) -> None:
             raise _refuse(node, f"calls `{node.target}`")
         elif node.op.startswith("call_") and _name(node).startswith(_MAY_RAISE):
             raise _refuse(node, "may raise an error for the model to catch")
-        elif any(isinstance(refusals.value(each), torch.Generator) for each in node.all_input_nodes):
+        elif any(
+            isinstance(refusals.value(each), torch.Generator) for each in node.all_input_nodes
+        ):
             raise _refuse(node, "draws from a generator of its own")
     nodes = list(module.graph.nodes)
     modes = [mode for mode in map(dynamo.mode_change, nodes) if mode is not None]

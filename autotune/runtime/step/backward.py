@@ -4,20 +4,27 @@ import dis
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from autotune import _torch
 from autotune.errors import ConfigError, warn
-from autotune.runtime import source, support, tree
-from autotune.runtime.capture import kernels, refusals
+from autotune.runtime import support, tree
 from autotune.runtime.capture.replay import Replay
+from autotune.runtime.forward.plan import Plan
+from autotune.runtime.forward.shapes import Shapes
 from autotune.runtime.process import autocast_arguments, device_of
 from autotune.runtime.step import optimizers
 from autotune.settings import Settings
 
+if TYPE_CHECKING:  # it imports Dynamo
+    from autotune.runtime.forward.engine import Forward
+
 Step = Callable[[Any, Any], Any]
+_CALLS_TO_COMPILE = 24  # by which something has been compiled, or nothing will be
+_NO_GRAPH = "Dynamo found no graph in the step that recurs"
 
 
 def choose_step(model: nn.Module, step: Step | None, loss: Any, device: torch.device) -> Step:
@@ -79,10 +86,6 @@ def loss_of(output: Any) -> Tensor:
     return loss
 
 
-def _call(step: Step, model: nn.Module, batch: Any) -> Any:
-    return step(model, batch)
-
-
 def forward(step: Step, model: nn.Module, batch: Any, cast: Any, scale: Tensor | None) -> Any:
     """What to differentiate, and the step's result. This is what Dynamo reads."""
     if cast is None:
@@ -108,29 +111,28 @@ class Backward:
         self._cast = autocast_arguments(settings)
         self._share = torch.tensor(1 / settings.accumulate, device=device_of(settings))
         self._accumulates, self._first = settings.accumulate > 1, True
-        self._compiled: Step | None = None
-        self._size = 0
+        self.engine: Forward | None = None
+        self._engine_calls = 0
+        self._shapes = Shapes()
         self._problem = ""
         self.replay: Replay | None = None
         self.borrowers: set[int] = set()  # the parameters whose gradient is used up in each step
-        if records and (settings.cuda_graph or settings.compile == "traced"):
+        if records and settings.is_replayed:
             self.replay = Replay(settings.compile, settings.cuda_graph)
         if settings.compile in ("default", "max-autotune"):
-            self._compile(settings)
+            self._start_compiling(settings)
 
-    def _compile(self, settings: Settings) -> None:
+    def _start_compiling(self, settings: Settings) -> None:
         kind = device_of(settings).type
         if problem := support.why_no_dynamo() or support.why_no_compiler(kind):
-            self._stop_compiling(problem)
+            self._stop_compiling("compile", problem)
             return
-        from autotune._torch import dynamo
+        from autotune.runtime.forward.engine import Forward
 
-        options = kernels.options(settings.compile)
-        compiled = dynamo.compile(dynamo.own_copy(_call), options=options)
-        self._compiled = partial(dynamo.strict(source.is_users)(compiled), self._step)
+        self.engine = Forward(Plan(compile=settings.compile), self._stop_compiling)
 
-    def _stop_compiling(self, problem: str) -> None:
-        self._compiled = None
+    def _stop_compiling(self, _: str, problem: str) -> None:
+        self.engine = None
         self._problem = problem
         warn(f"torch.compile is off: {problem}. The step runs eagerly.")
 
@@ -145,8 +147,8 @@ class Backward:
         if self.replay and (replayed := self.replay(forward, arguments)):
             _, output, pending = replayed
             pending.hand_over(self.borrowers)
-        elif self._compiled and not (self.replay and not self.replay.problem):
-            output = self._run_compiled(arguments)
+        elif self.engine and not (self.replay and not self.replay.problem):
+            output = self._run_compiled(self.engine, arguments)
         else:
             output = self._run(*arguments)
         return output.detach() if isinstance(output, Tensor) else tree.mapped(_settled, output)
@@ -169,19 +171,17 @@ class Backward:
         warn(f"Autocast is off: {self._problem}. Use `autocast: bf16`.")
         return scaled / scale
 
-    def _run_compiled(self, arguments: tuple[Any, ...]) -> Any:
-        from autotune._torch import dynamo
-
-        size = tree.length(arguments[2])
-        self._size = max(size, self._size)
-        if size < self._size:  # an epoch's last batch is not worth a compilation
+    def _run_compiled(self, engine: "Forward", arguments: tuple[Any, ...]) -> Any:
+        if _torch.is_every_step_watched() or not self._shapes.admit(arguments[2]):
             return self._run(*arguments)
-        try:
-            return self._run(self._compiled, *arguments[1:])
-        except dynamo.failure_type() as error:
-            problem = refusals.from_failure(error).reason
-        output = self._run(*arguments)
-        self._stop_compiling(problem)
+
+        def step(model: nn.Module, batch: Any) -> Any:
+            return engine.call(None, self._step, (model, batch), {})
+
+        output = self._run(step, *arguments[1:])
+        self._engine_calls += 1
+        if self.engine and self._engine_calls == _CALLS_TO_COMPILE and not engine.compiled:
+            self._stop_compiling("compile", next(iter(engine.obstacles), _NO_GRAPH))
         return output
 
 

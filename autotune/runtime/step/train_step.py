@@ -33,7 +33,7 @@ class TrainStep:
         self._moves, self._keep_on_host = self.device.type != "cpu", settings.keep_on_host
         self._updater = Updater(model, optimizer, settings, self.device, clip_norm)
         self._parallel: DistributedDataParallel | None = None
-        records = settings.cuda_graph or settings.compile == "traced"
+        records = settings.is_replayed
         if distributed.world_size() > 1 or isinstance(model, DistributedDataParallel):
             self._parallel, step = distributed.parallel(model, step)
             if records:
@@ -83,6 +83,14 @@ class TrainStep:
         """Of the last update, before clipping. None without `clip_norm`."""
         norm = self._updater.grad_norm
         return None if norm is None else norm.clone()
+
+    @property
+    def preparations(self) -> int:
+        """A count that grows with each step that is slow because it records or compiles."""
+        engine = self._backward.engine
+        return (self.replay.recordings if self.replay else 0) + (
+            engine.preparations if engine else 0
+        )
 
     @property
     def problem(self) -> str:

@@ -1,0 +1,66 @@
+"""How much of a script the settings have reached, and why not the rest."""
+
+from collections import Counter
+from typing import Any
+
+from autotune.attach.models import Coverage
+from autotune.attach.seams import Seams
+from autotune.errors import NOT_REACHED, Cause, Reason
+from autotune.settings import RECORDED
+
+_LEAST_REPLAYED = 0.3  # of the steps. A replay that serves fewer is no way to compile the script
+_WORTH_TELLING = 0.05  # of the calls
+_MOST_TOLD = 3
+
+
+def _obstacle(seams: Seams, coverage: Coverage) -> str:
+    """Return the likeliest reason why no call was reached."""
+    engine = seams.models.engine
+    commonest = [reason for (_, reason), _ in coverage.missed.most_common(1)]
+    return [*(engine.obstacles if engine else ()), *commonest, "no model was called"][0]
+
+
+def idle_settings(seams: Seams, changes: dict[str, Any], coverage: Coverage) -> dict[str, Reason]:
+    """Return those of the changes that did next to nothing for these calls, each with the reason."""
+    wanted = {name: value for name, value in changes.items() if name in RECORDED}
+    wanted = {name: value for name, value in wanted.items() if value not in (None, False, "none")}
+    steps = coverage.replayed + coverage.not_replayed
+    idle = {}
+    for name, value in wanted.items():
+        if name == "cuda_graph" or value == "traced":
+            problems = (replay.problem for replay in seams.steps.replays)
+            if not coverage.replayed or coverage.replayed < _LEAST_REPLAYED * steps:
+                few = f"only {coverage.replayed} of the model's {steps} calls were replayed"
+                idle[name] = Reason(next(filter(None, problems), few), Cause.UNRECORDABLE)
+        elif not (coverage.compiled if name == "compile" else coverage.reached):
+            idle[name] = Reason(_obstacle(seams, coverage))
+    return idle
+
+
+def coverage_line(names: list[str], coverage: Coverage) -> str:
+    """Say what share of the models' calls the settings with these names have covered."""
+    count = coverage.compiled if "compile" in names else coverage.reached
+    share = count / max(coverage.calls, 1)
+    return f"{', '.join(names)} reached {share:.0%} of the models' {coverage.calls:,} calls."
+
+
+def missed_calls(coverage: Coverage) -> list[str]:
+    """Say which models' calls ran as written under the settings in force, and why."""
+    missed = Counter({key: n for key, n in coverage.missed.items() if not key[0].problem})
+    return [
+        f"{NOT_REACHED}{count / coverage.calls:.0%} of the calls, of `{model.name}`: {reason}."
+        for (model, reason), count in missed.most_common(_MOST_TOLD)
+        if count >= _WORTH_TELLING * coverage.calls
+    ]
+
+
+def out_of_reach(seams: Seams) -> list[str]:
+    """Say which models, and which parts of them, always run as written."""
+    engine = seams.models.engine
+    whole = [
+        f"`{model.name}`{model.line and f', called at {model.line}'}: {model.problem}"
+        for model in seams.models.all.values()
+        if model.problem
+    ]
+    parts = [f"part of a model: {reason}" for reason in (engine.obstacles if engine else ())]
+    return [f"{NOT_REACHED}{text}." for text in (*whole[:_MOST_TOLD], *parts[:_MOST_TOLD])]
