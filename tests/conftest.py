@@ -94,3 +94,15 @@ def recorder(request, recording_torch):
     if request.param == "traced":
         return Settings(compile="traced")
     return Settings(device="cuda", cuda_graph=True, compile=request.param.removeprefix("cuda_"))
+
+
+@pytest.fixture
+def without_kernels(monkeypatch, recording_torch):
+    """Has `compile: default` stop short of Inductor's kernels, which take seconds to build.
+
+    AOTAutograd still makes the backward pass, and all that a model could notice is there.
+    """
+    from torch._dynamo.backends.debugging import aot_eager
+
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, inputs, _: aot_eager(graph, inputs))
+    monkeypatch.setattr(support, "why_no_compiler", lambda device_type: "")

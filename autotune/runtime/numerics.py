@@ -15,7 +15,7 @@ from autotune.runtime import process
 
 
 class Precision(enum.IntEnum):
-    """The narrowest type that a computation uses. A GPU counts as TF32, which is cuDNN's default."""
+    """The narrowest type that a computation uses. A GPU counts as TF32, cuDNN's default."""
 
     FLOAT32 = 0
     TF32 = 1

@@ -45,7 +45,7 @@ class Ranks:
             self._store.add("refused", 1)
 
     def new_refusals(self) -> list[tuple[str, str]]:
-        """Return the settings that have failed on any rank since the last call, with the reasons."""
+        """Return the settings that have failed on any rank since the last call, with reasons."""
         with suppress(RuntimeError):
             if self._store.add("refused", 0) > self._refusals:
                 lines = self._store.get("refusals").splitlines()[self._refusals :]

@@ -21,7 +21,7 @@ def _obstacle(seams: Seams, coverage: Coverage) -> str:
 
 
 def idle_settings(seams: Seams, changes: dict[str, Any], coverage: Coverage) -> dict[str, Reason]:
-    """Return those of the changes that did next to nothing for these calls, each with the reason."""
+    """Return the changes that did next to nothing for these calls, each with the reason."""
     wanted = {name: value for name, value in changes.items() if name in RECORDED}
     wanted = {name: value for name, value in wanted.items() if value not in (None, False, "none")}
     steps = coverage.replayed + coverage.not_replayed

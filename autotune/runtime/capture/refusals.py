@@ -90,13 +90,13 @@ def from_dynamo(error: Exception) -> Unrecordable:
 
 
 def from_failure(error: Exception) -> Unrecordable:
-    """Of the compiler, or of a recording's first run."""
+    """Describe a failure of the compiler, or of a graph's first run."""
     guest.reraise_signal(error)
     causes = (error, getattr(error, "inner_exception", None), error.__cause__, error.__context__)
     if any(type(cause).__name__ == "InvalidCxxCompiler" for cause in causes):
         return Unrecordable(support.NO_CXX, Cause.NO_COMPILER)
     message = (str(error).strip().splitlines() or [""])[0].rstrip(".")
-    line = source.failing_line(error, users_only=True) or "recording it"
+    line = source.failing_line(error, users_only=True) or "it"
     if "synchronizing CUDA operation" in message:
         return Unrecordable(
             f"the step waits for the GPU, which a graph cannot. {KEEP_IN_TENSORS}", NO_GRAPH

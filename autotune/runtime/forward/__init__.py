@@ -1,4 +1,4 @@
-"""Runs a model's call in lower precision, in channels-last or compiled, one checked graph at a time.
+"""Runs a model's call in lower precision, in channels-last or compiled, graph by graph.
 
 `engine.py` has Dynamo read the call. `graph.py` checks each graph that it finds, `parts.py` splits
 the graph where autograd must see a tensor, and `kernels.py` compiles a part.

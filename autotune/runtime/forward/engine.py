@@ -153,7 +153,7 @@ class Forward:
 
     def _backend(self, module: GraphModule, inputs: list[Any]) -> CheckedGraph:
         code = self._reading
-        parts.make_runnable(module, inputs)
+        module = parts.runnable(module, inputs)
         self._graphs[code] += 1
         if self._graphs[code] == _MOST_GRAPHS:
             lines = [line for node in module.graph.nodes for line in refusals.lines_of(node)]

@@ -82,7 +82,7 @@ class CheckedGraph:
         return results
 
     def _choose(self, inputs: Sequence[Any]) -> Any:
-        """Return the function that is to serve this call, or None for the graph as it is written."""
+        """Return the function that is to serve this call, or None for the graph as written."""
         while self._engine.current:
             plan = Plan()
             try:

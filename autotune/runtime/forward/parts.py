@@ -8,12 +8,13 @@ another name, and a change to such memory, run as written between two parts.
 
 import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.split_module import split_module
 from torch.utils.checkpoint import checkpoint
 
@@ -48,8 +49,8 @@ def _refuse(node: Node, fact: str) -> Unrecordable:
     return Unrecordable(f"{source.blame(refusals.lines_of(node)) or 'the model'} {fact}")
 
 
-def make_runnable(module: GraphModule, inputs: list[Any]) -> None:
-    """Make a graph do what its lines do when it runs uncompiled, or raise `Unrecordable`."""
+def runnable(module: GraphModule, inputs: list[Any]) -> GraphModule:
+    """Return a graph that does what its lines do when it runs uncompiled, or raise `Unrecordable`."""
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs):
         if isinstance(given, Tensor) and type(given) not in (Tensor, nn.Parameter):
             user = next(iter(node.users), node)
@@ -77,6 +78,7 @@ def make_runnable(module: GraphModule, inputs: list[Any]) -> None:
     for each in module.modules():
         if isinstance(each, GraphModule):
             each.recompile()
+    return GraphModule(module, module.graph)  # Dynamo's own writes its code at its first call
 
 
 def _first_mode(module: GraphModule) -> bool:
@@ -145,37 +147,40 @@ class Parts:
 
     def __init__(self, module: GraphModule) -> None:
         numbers = dict(_assign(module))
-        self.chain = split_module(module, module, numbers.__getitem__, keep_original_order=True)
+        split = split_module(module, module, numbers.__getitem__, keep_original_order=True)
         self.graphs: dict[str, GraphModule] = {}
         self.as_written: set[str] = set()
-        for node in self.chain.graph.find_nodes(op="call_module"):
-            name = str(node.target)
-            graph = self.graphs[name] = getattr(self.chain, name)
+        chain = split.graph
+        with chain.inserting_before(next(iter(chain.nodes))):
+            functions = chain.placeholder("functions_of_parts")
+        for call in chain.find_nodes(op="call_module"):
+            name = str(call.target)
+            part = getattr(split, name)
+            is_bare = _return_a_tuple(part.graph)
+            self.graphs[name] = GraphModule(part, part.graph)
             if int(name.rpartition("_")[2]) % 2:
                 self.as_written.add(name)
-            _return_a_tuple(graph, node)
-        self.chain.recompile()
+            with chain.inserting_before(call):
+                results = chain.call_function(_run_part, (functions, name, *call.args))
+                if is_bare:
+                    results = chain.call_function(operator.getitem, (results, 0))
+            call.replace_all_uses_with(results)
+            chain.erase_node(call)
+        self._chain = GraphModule(split, chain)
 
-    def joined(self, functions: dict[str, Any]) -> Any:
+    def joined(self, functions: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
         """Return a function for the whole graph, which runs each part by the function given."""
-        forward = type(self.chain).forward
-        holder = _Holder()
-        vars(holder).update(vars(self.chain), **functions)
-        return lambda *inputs: forward(holder, *inputs)
+        return partial(self._chain.forward, functions)
 
 
-class _Holder:
-    """Stands for the chain's module, so that no call of a part goes through `nn.Module`."""
+def _run_part(functions: Mapping[str, Callable[..., Any]], name: str, *inputs: Any) -> Any:
+    return functions[name](*inputs)
 
 
-def _return_a_tuple(graph: GraphModule, call: Node) -> None:
-    """`split_module` returns a single result bare."""
-    output = graph.graph.output_node()
+def _return_a_tuple(graph: Graph) -> bool:
+    """Make a part return a tuple, and return whether it had returned a single result bare."""
+    output = graph.output_node()
     returned = output.args[0] if output.args else None
-    if isinstance(returned, Node):
-        with call.graph.inserting_after(call):
-            first = call.graph.call_function(operator.getitem, (call, 0))
-        call.replace_all_uses_with(first, lambda user: user is not first)
     if not isinstance(returned, tuple | list):
         output.args = (() if returned is None else (returned,),)
-    graph.recompile()
+    return isinstance(returned, Node)
