@@ -1,7 +1,9 @@
 """The optimizers' private names: their fused kernels, their hooks and their flags."""
 
 import functools
+import inspect
 import os
+import sys
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
@@ -70,13 +72,25 @@ def is_torchs(function: Any) -> bool:
 _is_torchs_method = functools.cache(is_torchs)
 
 
-def before_each_group(optimizer: Any, prepare: Callable[[dict[str, Any]], None]) -> None:
-    """Call `prepare` inside `step`, after every hook and the closure, and before the kernel."""
+def plain_step(kind: type[Optimizer]) -> Any:
+    """Return PyTorch's `step` without its hooks and wrappers, or None if it has been replaced."""
+    step = inspect.unwrap(kind.step)
+    return step if is_torchs(step) else None
+
+
+def before_each_group(optimizer: Any, update: Callable[[dict[str, Any]], bool]) -> None:
+    """Call `update` inside `step`, after every hook and the closure, and before the kernel.
+
+    If it returns True, PyTorch finds nothing to update in that group.
+    """
     owner = weakref.ref(optimizer)
     collect = type(optimizer)._init_group
+    step = getattr(plain_step(type(optimizer)), "__code__", None)
 
     def init_group(group: dict[str, Any], *lists: Any) -> Any:
-        prepare(group)
+        # Dynamo also calls this, as it compiles a step, and would compile an empty one.
+        if sys._getframe(1).f_code is step and update(group):
+            group = {**group, "params": []}
         return collect(owner(), group, *lists)
 
     optimizer._init_group = init_group
@@ -87,9 +101,18 @@ def mark_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-def let_skip_overflows(optimizer: Any, fused: bool) -> None:
-    """Have the scaler leave an overflow to the fused kernel, and not wait for the GPU."""
-    optimizer._step_supports_amp_scaling = fused
+def found_inf(scaler: Any, optimizer: Optimizer) -> torch.Tensor | None:
+    """Return a tensor that holds 1 if `scaler.unscale_` met an overflow, or None if unknown."""
+    state = getattr(scaler, "_per_optimizer_states", {}).get(id(optimizer), {})
+    flags = list(state.get("found_inf_per_device", {}).values())
+    if not flags:
+        return None
+    return functools.reduce(lambda one, other: one.maximum(other.to(one.device)), flags)
+
+
+def is_left_to_unscale(optimizer: Optimizer) -> bool:
+    """Return whether a scaler has left its work to an optimizer that the user fused."""
+    return "found_inf" in vars(optimizer)
 
 
 def inner_schedulers(scheduler: Any) -> list[Any]:

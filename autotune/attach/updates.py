@@ -1,7 +1,4 @@
-"""The optimizer seam: times each update, and makes it with a fused kernel where that is the same.
-
-The optimizer's groups keep their flags, so its checkpoints and pickles are the script's own.
-"""
+"""The optimizer seam: times each update, and makes it with the fused kernel where it can."""
 
 import sys
 import weakref
@@ -9,20 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.compiler import is_compiling
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
 from autotune import _torch
 from autotune.attach.clock import Clock
 from autotune.attach.patches import Patches
 from autotune.runtime import source
-from autotune.runtime.guest import guard, reraise_signal
+from autotune.runtime.guest import guard
 from autotune.runtime.step import optimizers
-from autotune.runtime.step.direct import DirectKernel
-
-_CHECKED_VALUES = 256  # of each tensor. These optimizers treat every value alike
-_TOLERANCE = 0.01  # of the update
+from autotune.runtime.step.fused import FusedUpdate
 
 
 def _subclasses(kind: type) -> list[type]:
@@ -30,53 +23,10 @@ def _subclasses(kind: type) -> list[type]:
     return [each for inner in children for each in (inner, *_subclasses(inner))]
 
 
-def _miniature(optimizer: Optimizer) -> Optimizer:
-    """A copy with the first few values of each weight, gradient and state."""
-
-    def some(tensor: Any) -> Any:
-        if not isinstance(tensor, Tensor):
-            return tensor
-        return (tensor.flatten()[:_CHECKED_VALUES] if tensor.dim() else tensor).detach().clone()
-
-    groups, state = [], {}
-    for group in optimizer.param_groups:
-        active = [p for p in group["params"] if p.grad is not None]
-        groups.append({**group, "params": list(map(some, active))})
-        for p, twin in zip(active, groups[-1]["params"]):
-            twin.grad = some(p.grad)
-            state[twin] = {k: some(value) for k, value in optimizer.state.get(p, {}).items()}
-    return _torch.optimizer_like(optimizer, groups, state)
-
-
-def _agrees(optimizer: Optimizer, plain_step: Callable[[Any], Any]) -> bool:
-    def weights(twin: Optimizer) -> Tensor:
-        return torch.cat([p.flatten().cpu().double() for p in optimizers.parameters(twin)])
-
-    theirs, ours = _miniature(optimizer), _miniature(optimizer)
-    before = weights(theirs)
-    plain_step(theirs)
-    DirectKernel(ours).step()
-    rounding = max(torch.finfo(p.dtype).eps for p in optimizers.parameters(ours)) * before.norm()
-    allowed = _TOLERANCE * (weights(theirs) - before).norm() + rounding
-    return not (weights(ours) - weights(theirs)).norm() > allowed
-
-
-def _step_other_groups(optimizer: Optimizer, plain_step: Any, done: list[Any]) -> None:
-    """Make the script's own update, but for the groups that a failed kernel had finished."""
-    groups = optimizer.param_groups
-    if done:
-        optimizer.param_groups = [each for each in groups if id(each) not in map(id, done)]
-    try:
-        plain_step(optimizer)
-    finally:
-        optimizer.param_groups = groups
-
-
 class Updates:
     def __init__(self, clock: Clock, patches: Patches, drop: Callable[[str, str], None]) -> None:
         self._clock, self._patches, self._drop = clock, patches, drop
-        self._kernels: weakref.WeakKeyDictionary[Any, DirectKernel] = weakref.WeakKeyDictionary()
-        self._checked: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._fused: weakref.WeakKeyDictionary[Any, FusedUpdate] = weakref.WeakKeyDictionary()
         self._fuses = self._inside = False
         self.fused_steps, self.line = 0, ""
         prepare, zero = getattr(Optimizer, _torch.PREPARES_STEP), Optimizer.zero_grad
@@ -104,19 +54,19 @@ class Updates:
             if getattr(vars(kind).get("step"), "hooked", False):
                 self._wrap(kind)
 
+    @property
+    def has_passed(self) -> bool:
+        """Whether a fused update has been compared with its optimizer's own, and agreed."""
+        return any(fused.has_passed for fused in self._fused.values())
+
     def why_not_fused(self) -> str:
-        problems = [
-            optimizers.why_not_fused(each)
-            or ("" if DirectKernel.suits(each) else "it would need a change to your optimizer")
-            for each in self._clock.optimizers
-        ]
+        problems = map(optimizers.why_not_fused, self._clock.optimizers)
         return min(problems, key=len, default="the script has no optimizer")
 
     def configure(self, fuses: bool) -> None:
         if self._fuses and not fuses:
-            for optimizer in list(self._kernels):
-                optimizers.count_steps_as_made(optimizer)
-            self._kernels.clear()
+            for _optimizer, fused in list(self._fused.items()):  # which keeps each one alive
+                fused.release()
         self._fuses = fuses
 
     def _wrap(self, kind: Any) -> None:
@@ -143,10 +93,9 @@ class Updates:
 
     def _may_fuse(self, optimizer: Optimizer) -> bool:
         with guard:
-            # The scaler leaves its work to an optimizer that the script fused itself.
-            if "found_inf" in vars(optimizer) or _torch.has_step_hooks(optimizer):
+            if _torch.is_left_to_unscale(optimizer) or _torch.has_step_hooks(optimizer):
                 return False
-            return optimizer in self._kernels or DirectKernel.suits(optimizer)
+            return type(optimizer) in optimizers.KERNELS
         return False
 
     def _fused_step(self, optimizer: Any, plain: Any, *arguments: Any, **named: Any) -> Any:
@@ -154,35 +103,18 @@ class Updates:
         if closure := arguments[0] if arguments else named.get("closure"):
             with torch.enable_grad():
                 loss = closure()
-        done: list[Any] = []
         with guard:
-            kernel = self._kernels.get(optimizer)
-            gradients = kernel.gradients() if kernel else None
-            if gradients is None and (kernel := self._new_kernel(optimizer, plain)):
-                gradients = kernel.gradients()
-            if kernel and gradients is not None:
-                kernel.update(gradients, done)
+            fused = self._fused.get(optimizer) or self._new_update(optimizer)
+            if fused and fused.step():
                 self.fused_steps += 1
                 return loss
-        _step_other_groups(optimizer, plain, done)
+        plain(optimizer)
         return loss
 
-    def _new_kernel(self, optimizer: Optimizer, plain: Any) -> DirectKernel | None:
-        """Return a kernel for the optimizer as it is now, once its update has passed the check."""
-        self._kernels.pop(optimizer, None)
-        active = [p for p in optimizers.parameters(optimizer) if p.grad is not None]
-        has_state = isinstance(optimizer, SGD) or all(map(optimizer.state.get, active))
-        if not (active and has_state and DirectKernel.suits(optimizer)):
+    def _new_update(self, optimizer: Optimizer) -> FusedUpdate | None:
+        """Return None for an optimizer that cannot be fused, which rules out no other."""
+        if optimizers.why_not_fused(optimizer):
             return None
-        try:
-            if optimizer not in self._checked and not _agrees(optimizer, plain):
-                self._drop("fused_optimizer", "its update is not that of your optimizer")
-                return None
-            kernel = DirectKernel(weakref.proxy(optimizer))
-        except RuntimeError as error:
-            reraise_signal(error)
-            self._drop("fused_optimizer", f"it raised {error!r:.200}")
-            return None
-        self._checked.add(optimizer)
-        self._kernels[optimizer] = kernel
-        return kernel
+        fused = FusedUpdate(optimizer, lambda problem: self._drop("fused_optimizer", problem))
+        self._fused[optimizer] = fused
+        return fused

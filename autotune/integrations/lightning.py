@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -14,6 +13,7 @@ from autotune.errors import warn
 from autotune.integrations.arguments import carried, lightning_arguments
 from autotune.runtime import distributed, process
 from autotune.runtime.step import layers, optimizers
+from autotune.runtime.step.fused import FusedUpdate
 from autotune.settings import Settings, describe
 
 # Kept in an optimizer's first group, so that they follow its rates into a checkpoint or a new fit.
@@ -57,7 +57,9 @@ class AutotuneCallback(Callback):
         if not any(_SCALED_BY in each.param_groups[0] for each in trainer.optimizers):
             self._check_rates(trainer.optimizers)
         for optimizer in trainer.optimizers:
-            optimizers.Adapter(optimizer, pl_module, self._fuses(trainer, pl_module, optimizer))
+            optimizers.keep_laid_out(optimizer)
+            if self.settings.fused_optimizer:
+                FusedUpdate(optimizer, self._note_refusal, pl_module).intercept()
             self._scale(optimizer, [config.scheduler for config in trainer.lr_scheduler_configs])
             if self.settings.warmup_steps:
                 self._warmups.append(_WarmUp(optimizer, self.settings.warmup_steps))
@@ -71,16 +73,9 @@ class AutotuneCallback(Callback):
     ) -> None:
         self.on_train_end(trainer, pl_module)
 
-    def _fuses(self, trainer: Trainer, module: LightningModule, optimizer: Optimizer) -> bool:
-        if not self.settings.fused_optimizer:
-            return False
-        problem = optimizers.why_not_fused(optimizer, module)
-        if not problem and trainer.precision.endswith("mixed") and _may_clip(trainer, module):
-            problem = "Lightning cannot clip its gradients under mixed precision"
-        if problem:
-            self.problem = problem
-            warn(f"The fused optimizer is off: {problem}. Search again with `loop: lightning`.")
-        return not problem
+    def _note_refusal(self, problem: str) -> None:
+        self.problem = problem
+        warn(f"The fused optimizer is off: {problem}. Search again with `loop: lightning`.")
 
     def _scale(self, optimizer: Optimizer, schedulers: list[Any]) -> None:
         first = optimizer.param_groups[0]
@@ -119,14 +114,6 @@ class AutotuneCallback(Callback):
                 f"The rate will not be the tuned {settings.lr:.3g}: the module has {rates[0]:.3g}, "
                 f"which is multiplied by `lr_scale`. Give the module {written:.3g}."
             )
-
-
-def _may_clip(trainer: Trainer, module: LightningModule) -> bool:
-    hooks = ["configure_gradient_clipping"]
-    if trainer.precision == "16-mixed":  # with a fused optimizer, it would see scaled gradients
-        hooks.append("on_before_optimizer_step")
-    own_code = not module.automatic_optimization or any(is_overridden(h, module) for h in hooks)
-    return bool(trainer.gradient_clip_val) or own_code
 
 
 class _WarmUp:

@@ -8,6 +8,7 @@ from autotune.errors import warn
 from autotune.runtime import process
 from autotune.runtime.data.workers import WorkerInit
 from autotune.runtime.step import layers, optimizers
+from autotune.runtime.step.fused import FusedUpdate, warn_of_refusal
 from autotune.settings import Settings
 
 _WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau")
@@ -30,10 +31,11 @@ class AutotuneCallback(TrainerCallback):
         # Accelerate wraps both. A script's own optimizer gets nothing from `optim`.
         optimizer = getattr(parts["optimizer"], "optimizer", parts["optimizer"])
         loader = getattr(parts["train_dataloader"], "base_dataloader", parts["train_dataloader"])
-        fuse = settings.fused_optimizer and not optimizer.defaults.get("fused")
-        self.problem = optimizers.why_not_fused(optimizer, model) if fuse else ""
-        if fuse or settings.channels_last:
-            optimizers.Adapter(optimizer, model, fuse)
+        self.problem = ""
+        if settings.channels_last:
+            optimizers.keep_laid_out(optimizer)
+        if settings.fused_optimizer and not optimizer.defaults.get("fused"):
+            FusedUpdate(optimizer, self._note_refusal, model).intercept()
         if getattr(loader, "num_workers", 0):
             loader.worker_init_fn = WorkerInit(settings, loader.worker_init_fn)
         if (
@@ -45,6 +47,10 @@ class AutotuneCallback(TrainerCallback):
                 f"The warm-up is off: the {args.lr_scheduler_type.value} schedule ignores "
                 "`warmup_steps`. Use one that has a warm-up, such as constant_with_warmup."
             )
+
+    def _note_refusal(self, problem: str) -> None:
+        self.problem = problem
+        warn_of_refusal(problem)
 
     def _prepare(self, model: Any) -> None:
         process.apply(self.settings)

@@ -49,7 +49,8 @@ def test_a_kernel_that_gives_another_update_never_moves_the_weights(name, start,
 
 
 def test_a_kernel_that_fails_part_of_the_way_loses_no_update_and_repeats_none(monkeypatch):
-    calls, faults = [], []
+    calls = []
+    faults = []
 
     def fail_once(options):
         calls.append(options)
@@ -57,8 +58,22 @@ def test_a_kernel_that_fails_part_of_the_way_loses_no_update_and_repeats_none(mo
 
     change_kernel(monkeypatch, "_fused_adam_", fail_once)
     monkeypatch.setattr(Guard, "on_fault", faults.append)
-    train_fused("opt = torch.optim.Adam([{'params': net[i].parameters()} for i in (0, 3)], 0.01)")
-    assert [type(fault) for fault in faults] == [TypeError]
+    start = "opt = torch.optim.Adam([{'params': net[i].parameters()} for i in (0, 3)], 0.01)"
+    seams, _ = train_fused(start)
+    assert "it raised TypeError" in seams.dropped["fused_optimizer"]
+    assert not faults  # so the other settings stay
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "opt = torch.optim.Adagrad(net.parameters(), 0.05, lr_decay=0.1)",
+        "opt = torch.optim.Adam(net.parameters(), torch.tensor(0.01))",
+    ],
+)
+def test_adagrad_and_a_tensor_rate_are_fused(start):
+    seams, _ = train_fused(start)
+    assert seams.updates.fused_steps >= 11
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import datasets
+import fused_kernels
 import lightning
 import pytest
 import torch
@@ -43,6 +44,11 @@ def scratch(tmp_path, monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture
+def fused_updates(monkeypatch):
+    return fused_kernels.watch(monkeypatch)
 
 
 def tuned(**settings):
@@ -93,7 +99,7 @@ def fit(module, settings, epochs=1, checkpoint=None, **options):
     return trainer
 
 
-def test_lightning_trains_with_the_tuned_settings():
+def test_lightning_trains_with_the_tuned_settings(fused_updates):
     settings = tuned(
         **{"batch_size": 4, "accumulate": 2, "lr": 0.03, "lr_scale": 3, "warmup_steps": 3},
         **{"autocast": "bf16", "num_threads": 2, "channels_last": True, "fused_optimizer": True},
@@ -104,18 +110,19 @@ def test_lightning_trains_with_the_tuned_settings():
     assert module.batches == [(4, torch.bfloat16, 2)] * 8
     assert module.rates == module_rates([1, 2, 3, 3])
     assert module.conv.weight.is_contiguous(memory_format=torch.channels_last)
-    assert all(group["fused"] for group in trainer.optimizers[0].param_groups)
+    assert {fused_updates(p) for p in module.parameters()} == {3}  # the first makes the state
+    assert not any(group["fused"] for group in trainer.optimizers[0].param_groups)
     assert torch.backends.cudnn.benchmark
     assert trainer.callbacks[0].problem == ""
 
 
-def test_a_resumed_fit_neither_scales_twice_nor_warms_up_again():
+def test_a_resumed_fit_neither_scales_twice_nor_warms_up_again(fused_updates):
     settings = tuned(batch_size=16, lr_scale=3, warmup_steps=3, fused_optimizer=True)
     fit(Module(), settings).save_checkpoint("half.ckpt")
     module = Module()
-    trainer = fit(module, settings, epochs=2, checkpoint="half.ckpt")
+    fit(module, settings, epochs=2, checkpoint="half.ckpt")
     assert module.rates == module_rates([3, 3], first=2)
-    assert trainer.optimizers[0].param_groups[0]["fused"]
+    assert fused_updates(module.conv.weight) == 2
 
 
 def test_a_checkpoint_from_before_tuning_gets_the_scaled_rates():
@@ -167,14 +174,32 @@ def test_a_failed_step_leaves_no_warm_up_in_the_rates():
     assert [group["lr"] for group in module.trainer.optimizers[0].param_groups] == [0.01, 0.1]
 
 
-def test_fused_gives_way_to_clipping_under_mixed_precision():
-    settings = tuned(autocast="bf16", fused_optimizer=True)
+def fitted(settings, **options):
+    torch.manual_seed(0)
+    module = Module()
+    return module, fit(module, settings, **options)
+
+
+@pytest.mark.parametrize("autocast", ["none", "bf16", pytest.param("fp16", marks=pytest.mark.cuda)])
+def test_lightning_clips_the_gradients_of_a_fused_update(autocast, fused_updates):
+    settings = tuned(
+        batch_size=4, autocast=autocast, device="cuda" if autocast == "fp16" else "cpu"
+    )
+    plain, _ = fitted(settings, gradient_clip_val=0.1)
+    module, trainer = fitted(settings.replace(fused_optimizer=True), gradient_clip_val=0.1)
+    torch.testing.assert_close(module.state_dict(), plain.state_dict(), atol=1e-3, rtol=0)
+    assert fused_updates(module.conv.weight) >= (3 if autocast == "fp16" else 7)
+    assert trainer.callbacks[0].problem == ""
+
+
+def test_lightning_refuses_a_kernel_that_gives_another_update(monkeypatch):
+    fused_updates = fused_kernels.watch(monkeypatch, fused_kernels.too_fast)
+    plain, _ = fitted(tuned(batch_size=8))
     with pytest.warns(AutotuneWarning, match="fused optimizer is off"):
-        trainer = fit(Module(), settings, gradient_clip_val=1.0)
-    assert trainer.global_step == 1
-    assert "clip" in trainer.callbacks[0].problem
-    trainer = fit(Module(), settings.replace(autocast="none"), gradient_clip_val=1.0)
-    assert trainer.optimizers[0].param_groups[0]["fused"]
+        module, trainer = fitted(tuned(batch_size=8, fused_optimizer=True))
+    torch.testing.assert_close(module.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    assert fused_updates(module.conv.weight) == 0
+    assert "not that of your optimizer" in trainer.callbacks[0].problem
 
 
 @pytest.mark.parametrize("lr", [0.01, 0.5])
@@ -285,7 +310,9 @@ def test_transformers_trains_with_the_tuned_settings():
     assert torch.backends.cudnn.benchmark
 
 
-def test_transformers_callback_reaches_the_workers_the_layout_and_an_own_optimizer(monkeypatch):
+def test_transformers_callback_reaches_the_workers_the_layout_and_an_own_optimizer(
+    monkeypatch, fused_updates
+):
     class Net(Module):
         def forward(self, x, restored):
             assert restored.all()
@@ -302,7 +329,17 @@ def test_transformers_callback_reaches_the_workers_the_layout_and_an_own_optimiz
     parts = {"train_dataset": images(), "data_collator": collate, "optimizers": (optimizer, None)}
     assert hf_trainer(settings, model, own, **parts).train().global_step == 1
     assert model.conv.weight.is_contiguous(memory_format=torch.channels_last)
-    assert optimizer.param_groups[0]["fused"]
+    assert fused_updates(model.conv.weight) == 1
+
+
+def test_transformers_refuses_a_wrong_kernel_although_the_first_rate_is_zero(monkeypatch):
+    fused_updates = fused_kernels.watch(monkeypatch, fused_kernels.too_fast)
+    model = bert()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    settings = tuned(batch_size=8, warmup_steps=2, fused_optimizer=True)
+    with pytest.warns(AutotuneWarning, match="not that of your optimizer"):
+        hf_trainer(settings, model, optimizers=(optimizer, None)).train()
+    assert fused_updates(model.classifier.weight) == 0
 
 
 def test_transformers_warns_of_a_schedule_that_ignores_the_warm_up():

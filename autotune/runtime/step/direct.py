@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adagrad, Optimizer
 
 from autotune import _torch
 from autotune.runtime.snapshot import Snapshot
 from autotune.runtime.step import optimizers
-
-_SGD_OPTIONS = ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")
 
 
 class _Parameters:
@@ -25,18 +23,18 @@ class _Parameters:
         return map(itemgetter("params"), self._groups)
 
 
-class OptimizerSnapshot:
+class _OptimizerSnapshot:
     """Whether an optimizer still has the same groups, parameters and state, where they were."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, active: list[Tensor]) -> None:
         self._optimizer = optimizer
-        self._groups, self._state = optimizer.param_groups, optimizer.state
+        self._groups = optimizer.param_groups
+        self._state = optimizer.state
         lists = [group["params"] for group in self._groups]
         views: list[Any] = [self._groups, self._state.values(), _Parameters(self._groups), *lists]
         self._snapshot = Snapshot([*views, *(state.values() for state in self._state.values())])
-        tensors = optimizers.parameters(optimizer)
-        self.active = [p for p in tensors if p.grad is not None]
-        self._idle = [p for p in tensors if p.grad is None]
+        self.active = active  # the parameters that have a gradient
+        self._idle = [p for p in optimizers.parameters(optimizer) if p.grad is None]
         self._places = list(map(Tensor.data_ptr, self.active))
         self._contiguous = all(map(Tensor.is_contiguous, self.active))
         self._strides = list(map(Tensor.stride, self.active))
@@ -66,23 +64,27 @@ class OptimizerSnapshot:
 
 
 class _StepCounter:
-    """Advances all of a group's step counts with one addition, as views of one tensor.
+    """Advances the step counts of many weights with one addition, as views of one tensor.
 
-    The counts stay where the optimizer keeps them, which for plain Adam is the CPU. The kernel
-    reads float32 counts beside the weights, and so may get a copy.
+    The kernel reads float32 counts beside the weights. Plain Adam keeps its own on the CPU, and
+    the kernel then gets a copy. With `on_device` they move, since only the device will know them.
     """
 
-    def __init__(self, states: Sequence[dict[str, Any]], device: torch.device) -> None:
-        counts = torch.stack([state["step"] for state in states])
-        for state, count in zip(states, counts):
-            state["step"] = count
-        self._own = counts
+    def __init__(
+        self, states: Sequence[dict[str, Any]], device: torch.device, on_device: bool
+    ) -> None:
+        place = device if on_device else states[0]["step"].device
+        counts = torch.stack([state["step"].to(place) for state in states])
         self._read = counts.to(device, torch.float32)
+        self._own = self._read if on_device else counts
+        for state, count in zip(states, self._own):
+            state["step"] = count
         self.steps = list(self._read)
-        self._counts: Any = counts.numpy() if counts.is_cpu else counts  # NumPy adds far sooner
-        self._copied = None if self._read is counts else counts.tolist()
+        in_numpy = counts.is_cpu and not on_device  # which adds far sooner
+        self._counts: Any = self._own.numpy() if in_numpy else self._own
+        self._copied = None if self._read is self._own else counts.tolist()
 
-    def add(self, amount: int) -> None:
+    def add(self, amount: int | Tensor) -> None:
         if self._copied is None:
             self._counts += amount
             return
@@ -94,87 +96,159 @@ class _StepCounter:
         self._copied = self._counts.tolist()
 
 
+class _Launch(NamedTuple):
+    """One call of the kernel: a group's weights that share a device and a type."""
+
+    group: dict[str, Any]
+    weights: list[Tensor]
+    places: slice  # of their gradients, among those of all launches
+    state: list[list[Tensor]]
+    counter: _StepCounter | None
+
+
+def _state_names(optimizer: Optimizer, group: dict[str, Any]) -> list[str | None]:
+    """Return the kernel's lists of state, with None for one that this group leaves empty."""
+    if isinstance(optimizer, SGD):
+        return ["momentum_buffer" if group["momentum"] else None]
+    if isinstance(optimizer, Adagrad):
+        return ["sum"]
+    return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None]
+
+
+def _alike(group: dict[str, Any]) -> list[list[Tensor]]:
+    """Split the weights that have a gradient by device and type."""
+    found: dict[Any, list[Tensor]] = {}
+    for p in group["params"]:
+        if p.grad is not None:
+            found.setdefault((p.device, p.dtype), []).append(p)
+    return list(found.values())
+
+
+def _rate_for(rate: Tensor, device: torch.device) -> Tensor | float:
+    """Return a tensor rate in a form that the kernel reads without waiting for a GPU."""
+    if rate.is_cpu and rate.device != device:
+        return float(rate)
+    return rate.reshape(()) if rate.is_cpu else rate.reshape(()).to(device, torch.float32)
+
+
 class DirectKernel:
-    """Made after a real `optimizer.step()`, which has created the state."""
+    """The fused kernel of Adam, AdamW, SGD or Adagrad, bound to one optimizer's tensors."""
 
     @staticmethod
-    def suits(optimizer: Optimizer) -> bool:
-        return (
-            type(optimizer) in (Adam, AdamW, SGD)
-            and not optimizers.why_not_fused(optimizer)
-            and all(
-                len({(p.device, p.dtype) for p in group["params"]}) <= 1
-                and not any(isinstance(v, Tensor) for v in (group["lr"], *group.get("betas", ())))
-                for group in optimizer.param_groups
-            )
+    def has_state(optimizer: Optimizer) -> bool:
+        """Return whether some weights have a gradient, and all of those have their state."""
+        active = [
+            (optimizer.state.get(p, {}), _state_names(optimizer, group))
+            for group in optimizer.param_groups
+            for p in group["params"]
+            if p.grad is not None
+        ]
+        if isinstance(optimizer, SGD):  # whose momentum can start at zero
+            return bool(active)
+        return bool(active) and all(
+            name in state for state, names in active for name in ("step", *filter(None, names))
         )
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self._sgd = optimizer, isinstance(optimizer, SGD)
+    def __init__(self, optimizer: Optimizer, counts_on_device: bool) -> None:
+        """`found_inf` and CUDA Graphs need `counts_on_device`."""
+        self._optimizer = optimizer
         self._kernels: Any = {n: _torch.fused_kernel(n) for n in optimizers.KERNELS.values()}
-        self._plans: list[tuple[Any, ...]] = []
+        self._name = optimizers.KERNELS[optimizer.__class__]  # `type` would give a proxy's
+        self._option = {"sgd": "momentum", "adagrad": None}.get(self._name, "amsgrad")
+        self._launches: list[_Launch] = []
+        active: list[Tensor] = []
         for group in optimizer.param_groups:
             optimizers.lay_out(optimizer, group, True)
-            if active := [p for p in group["params"] if p.grad is not None]:
-                states = [optimizer.state.get(p, {}) for p in active]
-                counter = None if self._sgd else _StepCounter(states, active[0].device)
-                self._plans.append((group, active, self._state_lists(states), counter))
-        self._snapshot = OptimizerSnapshot(optimizer)
+            for weights in _alike(group):
+                states = [optimizer.state.get(p, {}) for p in weights]
+                names = _state_names(optimizer, group)
+                lists = [[state[name] for state in states] if name else [] for name in names]
+                counter = None
+                if self._name != "sgd":
+                    counter = _StepCounter(states, weights[0].device, counts_on_device)
+                places = slice(len(active), len(active) + len(weights))
+                self._launches.append(_Launch(group, weights, places, lists, counter))
+                active += weights
+        self._snapshot = _OptimizerSnapshot(optimizer, active)
 
-    def _state_lists(self, states: list[dict[str, Any]]) -> list[list[Tensor]]:
-        names = ("momentum_buffer",) if self._sgd else ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-        return [[s[name] for s in states if s.get(name) is not None] for name in names]
-
-    def step(self) -> bool:
-        """False, with nothing changed, if the optimizer is no longer as it was."""
+    def step(self, found_inf: Tensor | None = None) -> None:
+        """Update an optimizer that is known to be as it was."""
         gradients = self.gradients()
-        if gradients is not None:
-            self.update(gradients, [])
-        return gradients is not None
+        if gradients is None:
+            raise RuntimeError("the optimizer changed under its fused kernel")
+        self.update(gradients, [], found_inf)
 
     def gradients(self) -> list[Tensor] | None:
         """Return what `update` takes, or None if the optimizer is no longer as it was."""
-        option = "momentum" if self._sgd else "amsgrad"  # which decides what state there is
-        for group, _, state, _ in self._plans:
-            if bool(group[option]) != bool(state[-1]) or group.get("dampening"):
+        option = self._option  # which decides what state there is
+        for group, _, _, state, _ in self._launches:
+            if (option and bool(group[option]) != bool(state[-1])) or group.get("dampening"):
                 return None
         return self._snapshot.gradients()
 
-    def update(self, gradients: list[Tensor], done: list[Any]) -> None:
-        """Update group by group, and add each to `done`. After a failure the rest are untouched."""
+    def update(
+        self, gradients: list[Tensor], moved: list[Tensor], found_inf: Tensor | None = None
+    ) -> None:
+        """Update the weights, and add each to `moved`. After a failure the rest are untouched."""
         with _torch.without_autograd():
-            for group, active, state, counter in self._plans:
-                own, gradients = gradients[: len(active)], gradients[len(active) :]
-                if self._sgd:
-                    options = {name: group[name] for name in _SGD_OPTIONS}
-                    self._kernels["sgd"](active, own, *state, is_first_step=False, **options)
+            for group, weights, places, state, counter in self._launches:
+                rate = group["lr"]
+                if isinstance(rate, Tensor):
+                    rate = _rate_for(rate, weights[0].device)
+                skip = None if found_inf is None else found_inf.to(weights[0].device)
+                if counter is None:
+                    self._call(group, (weights, gradients[places], *state), rate, skip)
                 else:
-                    self._adam_step(group, active, own, state, counter)
-                done.append(group)
+                    lists = (weights, gradients[places], *state, counter.steps)
+                    counter.add(1)
+                    try:
+                        self._call(group, lists, rate, skip)
+                    except (RuntimeError, TypeError):  # it checks its arguments before it starts
+                        counter.add(-1)
+                        raise
+                    if skip is not None:
+                        counter.add(-skip)
+                moved += weights
         # So that autograd still notices a weight that changed under a pending backward pass.
-        torch.autograd.graph.increment_version(self._snapshot.active)
+        torch.autograd.graph.increment_version(moved)
         _torch.mark_stepped(self._optimizer)
 
-    def _adam_step(
-        self, group: Any, active: Any, grads: Any, state: Any, counter: _StepCounter
+    def _call(
+        self, group: dict[str, Any], lists: tuple[Any, ...], rate: Any, found_inf: Tensor | None
     ) -> None:
-        # In torch 2.6 the class alone says how the weights decay.
-        decoupled = group.get("decoupled_weight_decay", isinstance(self._optimizer, AdamW))
-        counter.add(1)
-        try:
+        if self._name == "sgd":
+            self._kernels["sgd"](
+                *lists,
+                lr=rate,
+                weight_decay=group["weight_decay"],
+                momentum=group["momentum"],
+                dampening=group["dampening"],
+                nesterov=group["nesterov"],
+                maximize=group["maximize"],
+                is_first_step=False,
+                found_inf=found_inf,
+            )
+        elif self._name == "adagrad":
+            self._kernels["adagrad"](
+                *lists,
+                lr=float(rate),  # torch 2.6 takes no tensor
+                lr_decay=group["lr_decay"],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                maximize=group["maximize"],
+                found_inf=found_inf,
+            )
+        else:
+            # In torch 2.6 the class alone says how the weights decay.
+            decoupled = group.get("decoupled_weight_decay", self._name == "adamw")
             self._kernels["adamw" if decoupled else "adam"](
-                active,
-                grads,
-                *state,
-                counter.steps,
-                lr=group["lr"],
+                *lists,
+                lr=rate,
                 beta1=group["betas"][0],
                 beta2=group["betas"][1],
                 weight_decay=group["weight_decay"],
                 eps=group["eps"],
                 amsgrad=group["amsgrad"],
                 maximize=group["maximize"],
+                found_inf=found_inf,
             )
-        except (RuntimeError, TypeError):  # it checks its arguments before it moves anything
-            counter.add(-1)
-            raise

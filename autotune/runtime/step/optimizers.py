@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from autotune import _torch
-from autotune.errors import warn
 from autotune.runtime import support
 from autotune.settings import Settings
 
@@ -75,49 +74,16 @@ def why_not_fused(optimizer: Optimizer, model: nn.Module | None = None) -> str:
     return next(filter(None, map(why_group_is_not_fused, optimizer.param_groups)), "")
 
 
-class Adapter:
-    """Keeps an optimizer fit for the settings, also after it loads a checkpoint."""
+def keep_laid_out(optimizer: Optimizer) -> None:
+    """Lay the state out like the weights, now and whenever the optimizer loads a checkpoint."""
+    lay_out_all(optimizer)
+    optimizer.register_load_state_dict_post_hook(lay_out_all)
 
-    def __init__(self, optimizer: Optimizer, model: nn.Module, fuse: bool) -> None:
-        self._optimizer, self.fuses, self.problem = optimizer, fuse, ""
-        self._own_flags: list[dict[str, Any]] = []
-        if fuse and (problem := why_not_fused(optimizer, model)):
-            self._stop_fusing(problem)
-        self.adapt(optimizer)
-        optimizer.register_load_state_dict_post_hook(self.adapt)
-        optimizer.register_state_dict_post_hook(self._as_the_user_made_it, prepend=True)
-        if self.fuses:
-            _torch.before_each_group(optimizer, self._prepare)
 
-    def _stop_fusing(self, problem: str) -> None:
-        self.fuses, self.problem = False, problem
-        for group, flags in zip(self._optimizer.param_groups, self._own_flags):
-            group.update(flags)
-        count_steps_as_made(self._optimizer)
-        _torch.let_skip_overflows(self._optimizer, bool(self._optimizer.defaults.get("fused")))
-        warn(f"The fused optimizer is off: {problem}.")
-
-    def _prepare(self, group: dict[str, Any]) -> None:
-        if self.fuses and (problem := why_group_is_not_fused(group)):
-            self._stop_fusing(problem)
-        lay_out(self._optimizer, group, bool(group.get("fused")))
-
-    def adapt(self, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups[len(self._own_flags) :]:
-            self._own_flags.append({k: group[k] for k in ("fused", "foreach") if k in group})
-        for group in optimizer.param_groups:
-            if self.fuses:
-                group.update(fused=True, foreach=None)
-                _torch.let_skip_overflows(optimizer, True)
-            self._prepare(group)
-
-    def _as_the_user_made_it(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        """A checkpoint must also load without autotune, on another device."""
-        for group, flags in zip(saved["param_groups"], self._own_flags):
-            group.update(flags)
-        for key, state in saved["state"].items():
-            if isinstance(state.get("step"), Tensor):
-                saved["state"][key] = {**state, "step": state["step"].to("cpu", copy=True)}
+def lay_out_all(optimizer: Optimizer) -> None:
+    """Lay out every group for the optimizer's own `step`."""
+    for group in optimizer.param_groups:
+        lay_out(optimizer, group, bool(group.get("fused")))
 
 
 def _counts_on_device(group: dict[str, Any]) -> bool:
@@ -151,6 +117,15 @@ def count_steps_as_made(optimizer: Optimizer) -> None:
         for p in group["params"]:
             if isinstance(count := optimizer.state.get(p, {}).get("step"), Tensor):
                 optimizer.state[p]["step"] = count.to(p.device if there else "cpu", copy=True)
+
+
+def save_counts_as_made(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Move a checkpoint's step counts to the CPU, if PyTorch would keep them there."""
+    for group in saved["param_groups"]:
+        for key in () if _counts_on_device(group) else group["params"]:
+            state = saved["state"].get(key, {})
+            if isinstance(count := state.get("step"), Tensor) and not count.is_cpu:
+                saved["state"][key] = {**state, "step": count.cpu()}
 
 
 def _like(p: Tensor, value: Tensor) -> Tensor:

@@ -1,19 +1,22 @@
 """The second half of a step: unscale, clip, warm up, and move the weights."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Optimizer
+from torch.optim import Adagrad, Optimizer
 
 from autotune import _torch
 from autotune.errors import warn
 from autotune.runtime.capture.cuda_graphs import Graphs
 from autotune.runtime.capture.refusals import Unrecordable
 from autotune.runtime.step import optimizers
-from autotune.runtime.step.direct import DirectKernel, OptimizerSnapshot
+from autotune.runtime.step.direct import DirectKernel
+from autotune.runtime.step.fused import FusedUpdate
 from autotune.settings import Settings
 
 _MOST_RECORDINGS = 4
@@ -29,7 +32,10 @@ class Updater:
         clip_norm: float | None,
     ) -> None:
         self.optimizer, self._clip_norm, self.device = optimizer, clip_norm, device
-        self._adapter = optimizers.Adapter(optimizer, model, settings.fused_optimizer)
+        optimizers.keep_laid_out(optimizer)
+        self.fused = FusedUpdate(optimizer, model=model) if settings.fused_optimizer else None
+        if self.fused:
+            self.fused.intercept()  # for the steps that a hook or a wrapper must see
         self._groups = len(optimizer.param_groups)
         self._warmup_steps, self._accumulate = settings.warmup_steps, settings.accumulate
         self._records = settings.cuda_graph and settings.accumulate == 1
@@ -37,7 +43,6 @@ class Updater:
         self._last_gradient: weakref.ref[Tensor] | None = None
         self._recordings = 0
         self.zeroed: set[int] = set()  # the ids of the parameters
-        self._kernel: DirectKernel | None = None
         self.scaler = torch.amp.GradScaler(device.type) if settings.autocast == "fp16" else None
         self.updates = 0
         self.grad_norm: Tensor | None = None
@@ -45,17 +50,18 @@ class Updater:
     def __call__(self, batches: int) -> None:
         """Update with the mean of the gradients of so many batches."""
         groups = self.optimizer.param_groups
-        if len(groups) != self._groups or (self.scaler and not self._recorded):
-            self._adapter.adapt(self.optimizer)  # a scaler asks beforehand whether it is fused
+        if len(groups) != self._groups:
+            optimizers.lay_out_all(self.optimizer)
             self._groups = len(groups)
         if batches < self._accumulate and (gradients := self.gradients()):
             _torch.foreach_div_(gradients, batches / self._accumulate)
         if self._records and self._replayed():
             pass
         elif self.updates < self._warmup_steps:
-            self.step_with([{"lr": rate} for rate in self.rates()])
+            with self.using_rates(self.rates()):
+                self.step()
         else:
-            self._step()
+            self.step()
         self.updates += 1
 
     def zero_grad(self) -> None:
@@ -68,26 +74,28 @@ class Updater:
 
     def _replayed(self) -> bool:
         """Once a replay keeps giving the very same gradient tensors, the update is a graph too."""
-        if _torch.step_is_observed(self.optimizer) or not self._adapter.fuses:
+        if not self.fused or self.fused.problem or _torch.step_is_observed(self.optimizer):
             return False
         if self._recorded and self._recorded.replay():
             return True
         gradients, last = self.gradients(), self._last_gradient and self._last_gradient()
         self._last_gradient = weakref.ref(gradients[0]) if gradients else None
-        if not gradients or last is not gradients[0] or not DirectKernel.suits(self.optimizer):
+        if not gradients or last is not gradients[0] or not _can_record(self.optimizer):
             return False
-        self._recorded, self._recordings = None, self._recordings + 1
+        self._recorded = None
+        self._recordings += 1
         if self._recordings > _MOST_RECORDINGS:  # as under a scheduler that changes the betas
             self._records = False
             return False
-        self._adapter.adapt(self.optimizer)
-        if not all(
-            self.optimizer.state.get(p) or isinstance(self.optimizer, SGD)
-            for p in OptimizerSnapshot(self.optimizer).active
-        ):
-            return False  # the state was cleared, and a capture cannot create it
+        rates = [
+            torch.tensor(rate, dtype=torch.float32, device=self.device) for rate in self.rates()
+        ]
+        with self.using_rates(rates):
+            kernel = self.fused.kernel_for_graph()
+        if kernel is None:  # as when the state was cleared, since a capture cannot create it
+            return False
         try:
-            self._recorded = RecordedUpdate(self)
+            self._recorded = RecordedUpdate(self, kernel, rates)
         except Unrecordable as refusal:
             self._records = False
             warn(f"The update stays outside the CUDA Graph: {refusal}.")
@@ -101,48 +109,68 @@ class Updater:
         share = min(1.0, (self.updates + 1) / (self._warmup_steps or 1))
         return [group["lr"] * share for group in self.optimizer.param_groups]
 
-    def step_with(self, changes: list[dict[str, Any]], direct: bool = True) -> None:
-        """The groups get their values back, or a scheduler would compound the change."""
+    @contextmanager
+    def using_rates(self, rates: list[Any]) -> Iterator[None]:
+        """Lend the groups other rates. If they kept them, a scheduler would compound the change."""
         groups = self.optimizer.param_groups
-        kept = [{name: group[name] for name in change} for group, change in zip(groups, changes)]
-        for group, change in zip(groups, changes):
-            group.update(change)
+        kept = [group["lr"] for group in groups]
+        for group, rate in zip(groups, rates):
+            group["lr"] = rate
         try:
-            self._step(direct)
+            yield
         finally:
-            for group, values in zip(groups, kept):
-                group.update(values)
+            for group, rate in zip(groups, kept):
+                group["lr"] = rate
 
-    def _step(self, direct: bool = True) -> None:
+    def step(self, captured: DirectKernel | None = None) -> None:
+        """Unscale, clip and update. A capture gives its kernel, and has nothing to fall back on."""
         optimizer = self.optimizer
-        if self.scaler:
-            self.scaler.unscale_(optimizer)
+        scaler = self.scaler
+        found_inf = None
+        if scaler:
+            scaler.unscale_(optimizer)
+            found_inf = _torch.found_inf(scaler, optimizer)
         if self._clip_norm is not None:
             tensors = optimizers.parameters(optimizer)
             self.grad_norm = nn.utils.clip_grad_norm_(tensors, self._clip_norm)
-        if self.scaler:
-            self.scaler.step(optimizer)
-            self.scaler.update()
-        elif not (direct and self._adapter.fuses) or _torch.step_is_observed(optimizer):
+        if scaler and found_inf is None:
+            scaler.step(optimizer)
+        elif captured:
+            captured.step(found_inf)
+        elif self.fused and not _torch.step_is_observed(optimizer) and self.fused.step(found_inf):
+            pass
+        elif scaler:
+            optimizers.lay_out_all(optimizer)  # the user's own fused SGD needs its momentum first
+            scaler.step(optimizer)
+        else:
             optimizer.step()
-        elif self._kernel is None or not self._kernel.step():
-            optimizer.step()
-            self._kernel = DirectKernel(optimizer) if DirectKernel.suits(optimizer) else None
+        if scaler:
+            scaler.update()
+
+
+def _can_record(optimizer: Optimizer) -> bool:
+    """Return whether a replay can follow every option: the rates, and others by comparing them."""
+    options = (
+        value
+        for group in optimizer.param_groups
+        for value in (group["lr"], *group.get("betas", ()))
+    )
+    return not isinstance(optimizer, Adagrad) and not any(map(torch.is_tensor, options))
 
 
 class RecordedUpdate:
     """The update as a CUDA Graph. The rates live in tensors, so that they can still change."""
 
-    def __init__(self, updater: Updater) -> None:
-        self._updater, optimizer = updater, updater.optimizer
+    def __init__(self, updater: Updater, kernel: DirectKernel, rates: list[Tensor]) -> None:
+        self._updater = updater
+        self._kernel = kernel
+        self._tensors = rates
         self._rates = [float(rate) for rate in updater.rates()]
-        self._tensors = [torch.tensor(rate, device=updater.device) for rate in self._rates]
-        self._state, self._frozen = OptimizerSnapshot(optimizer), self._options()
-        self._gradients = updater.gradients()
-        flags = {"capturable": True} if "capturable" in optimizer.defaults else {}
-        changes = [{"lr": rate, **flags} for rate in self._tensors]
+        self._frozen = self._options()
+        self._gradients = kernel.gradients() or []
         self._graphs = Graphs()  # on a stream of its own, so that it can go alone
-        self._replay, _ = self._graphs.capture(lambda: updater.step_with(changes, False), False)
+        with updater.using_rates(rates):
+            self._replay, _ = self._graphs.capture(lambda: updater.step(kernel), False)
         self._grad_norm = updater.grad_norm
 
     def _options(self) -> list[dict[str, Any]]:
@@ -151,7 +179,8 @@ class RecordedUpdate:
 
     def replay(self) -> bool:
         """False, with nothing changed, if something that it froze is no longer so."""
-        updater, gradients = self._updater, self._state.gradients()
+        updater = self._updater
+        gradients = self._kernel.gradients()
         if gradients is None or not all(map(is_, gradients, self._gradients)):
             return False
         if self._options() != self._frozen:
