@@ -1,13 +1,21 @@
 """What an earlier release stored opens whole."""
 
+import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from scripted import ScriptedScript
 
 import autotune
 from autotune import documents
 from autotune.machine import resources
+from autotune.records import Setup
+from autotune.session.options import job_of
+from autotune.session.progress import Progress
+from autotune.session.saved import Saved
+from autotune.tuner.search import Search
 
 pytestmark = pytest.mark.slow
 
@@ -34,3 +42,40 @@ def test_a_saved_search_of_format_1_resumes_with_every_trial(stored):
     result = autotune.search("config.yaml", output="tuned.yaml", resume=True, budget=10)
     kept = [t for t in result.trials if t.finished_at.strftime("%H:%M:%S.%f") in journal]
     assert len(kept) == journal.count('"finished_at"') > 3
+
+
+@pytest.fixture
+def of_a_script(stored, monkeypatch):
+    """The tuned file that a search of `train.py` wrote. A short run left the journal and state."""
+    monkeypatch.chdir("script")
+    document = documents.read(Path("finished.yaml"))
+    monkeypatch.setattr(resources, "identity", lambda: document["machine"])
+    return document
+
+
+def test_a_scripts_tuned_file_opens_whole(of_a_script):
+    saved = Saved.read(Path("finished.yaml"))
+    opened = saved.file.model_dump(mode="json")
+    for name, part in of_a_script.items():
+        assert part.items() <= opened[name].items() if type(part) is dict else part == opened[name]
+    assert {"cache": "memory", "fused_optimizer": True}.items() <= saved.changes.items()
+    assert not saved.machine_changes()
+
+
+def test_a_scripts_state_opens_whole(of_a_script):
+    written = json.loads(Path("state.json").rename(".train.tuned.yaml.state").read_text())
+    progress = Progress(Path("train.tuned.yaml"))
+    progress.release()
+    assert written["best"] and written.items() <= progress.state.model_dump().items()
+
+
+def test_a_scripts_unfinished_study_resumes_with_every_trial(of_a_script):
+    path = Path("unfinished.jsonl")
+    journal = path.read_text()
+    identity = json.loads(Path("state.json").read_text())["identity"]
+    machine = ScriptedScript(setup=Setup(identity=identity))
+    context = replace(machine.context(), job=job_of({}, None))
+    outcome = Search(context).run(path, resume=True)
+    kept = [t for t in outcome.trials if t.finished_at.strftime("%H:%M:%S.%f") in journal]
+    assert len(kept) == journal.count('"finished_at"') > 3
+    assert outcome.facts.setup.rows == 256 and outcome.tuned.measured.confirmed

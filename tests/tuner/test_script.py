@@ -217,8 +217,9 @@ def test_the_result_so_far_names_what_the_search_now_waits_for():
 
 def test_a_compiled_winner_of_an_earlier_run_is_timed_again_and_confirmed(tmp_path):
     path, step = tmp_path / "journal", replace(RESNET, operations=6000)
-    run(large_step({DEFAULT: 1.5}, step=step), path=path)
-    tuned, _ = run(large_step({DEFAULT: 1.5}, step=step), path=path, eager_best={})
+    first, _ = run(large_step({DEFAULT: 1.5}, step=step), path=path)
+    found = {"num_threads": first.settings.num_threads, "cache": first.settings.cache}
+    tuned, _ = run(large_step({DEFAULT: 1.5}, step=step), path=path, eager_best=found)
     assert tuned.settings.compile == "default" and tuned.measured.confirmed
 
 
