@@ -186,8 +186,15 @@ def inductor_compile(graph: Any, examples: list[Any], options: dict[str, Any]) -
     from torch._functorch import config
 
     # The backward pass of eager PyTorch runs outside the forward pass's autocast.
-    with config.patch(donated_buffer=False, backward_pass_autocast="off"):
+    with repeatable_backward(), config.patch(backward_pass_autocast="off"):
         return _inductor.compile(graph, examples, options)
+
+
+def repeatable_backward() -> Any:
+    """Return the context in which code from `inductor_compile` accepts `retain_graph=True`."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
 
 
 def independent_sizes() -> Any:

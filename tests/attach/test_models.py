@@ -249,7 +249,7 @@ def before(n):
         with contextlib.suppress(RuntimeError):
             net(X[:8, :5].to(device))
 """,
-        0.4,
+        0.25,
     ),
     "evaluation, with and without gradients, and a copy": (
         """

@@ -6,6 +6,7 @@ code would raise there, or give zeros to a weight that eager PyTorch leaves with
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from autotune import _torch
-from autotune._torch import calls
+from autotune._torch import calls, dynamo
 from autotune.runtime import process
 from autotune.runtime.capture.variant import Variant
 
@@ -111,12 +112,13 @@ class _Call:
         elif not is_plain or given.keys() != part.used:
             part.misses += 1
             return self._anew(given)
-        with part.variant.products():
+        retains = calls.retains_graph()
+        with part.variant.products(), dynamo.repeatable_backward() if retains else nullcontext():
             return torch.autograd.grad(
                 [self._edges[index] for index in given],
                 self._leaves,
                 list(given.values()),
-                retain_graph=calls.retains_graph(),
+                retain_graph=retains,
                 allow_unused=True,
             )
 
