@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # where PyTorch's do
 from autotune._torch.autograd import (
     accumulator_hooks,
     assert_on_device,
+    has_call_hooks,
     have_gradient_hooks,
     is_every_step_watched,
     is_higher_order,
@@ -59,6 +60,7 @@ __all__ = [
     "foreach_mul",
     "found_inf",
     "fused_kernel",
+    "has_call_hooks",
     "has_step_hooks",
     "have_gradient_hooks",
     "inner_schedulers",

@@ -19,6 +19,11 @@ _GLOBAL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "ba
 _global_hooks = attrgetter(*(f"_global_{name}" for name in _GLOBAL_HOOKS))
 
 
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    """Return whether calling this module runs a hook of its own."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def is_every_step_watched() -> bool:
     """Return whether a hook on all modules, a dispatch mode or anomaly detection is on."""
     return (

@@ -5,70 +5,38 @@
     except NameError:
         _autotune_step = None
     if _autotune_step:
-        out, loss = _autotune_step.pop()
+        loss, out = _autotune_step.pop()
     else:
         out = net(x)                    # the script's own lines, with their own numbers
         loss = criterion(out, y)
 
 Only running the lines shows which one calls the model, so each call is a region's possible start.
+`plan.py` decides what may stand between the lines, such as logging.
 """
 
 import ast
 import copy
-from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
+from autotune.attach.plan import Plan
 from autotune.attach.regions import TABLE, Region, Site
+from autotune.attach.syntax import (
+    RESULT,
+    Body,
+    attributes,
+    is_movable,
+    names,
+    path_of,
+    paths,
+    placed,
+    walk,
+)
 
 MARKS = (b"backward(", b"training_step")  # a file without these has nothing to outline
-_RESULT, _LOSS = "_autotune_step", "_autotune_loss"
+_LOSS = "_autotune_loss"
 _MOST_STARTS = 24
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_NOT_MOVABLE = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr, ast.Lambda)
-# A line that calls one of these reads a value, uses its frame, or is not part of a forward pass.
-_ENDS_A_REGION = {"item", "tolist", "numpy", "zero_grad", "backward", "float()", "int()"}
-_ENDS_A_REGION |= {"print()", "super()", "locals()", "vars()", "eval()", "exec()", "next()"}
-Body = list[ast.stmt]
-
-
-def _walk(*nodes: ast.AST) -> Iterator[ast.AST]:
-    return (inner for node in nodes for inner in ast.walk(node))
-
-
-def _names(nodes: Iterable[ast.AST], context: type) -> set[str]:
-    """Less a comprehension's own variables."""
-    found: set[str] = set()
-    for node in nodes:
-        if isinstance(node, ast.Name) and isinstance(node.ctx, context):
-            found.add(node.id)
-        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-            found.add(node.target.id)
-        inner = _names(ast.iter_child_nodes(node), context)
-        if isinstance(node, _COMPREHENSIONS):
-            inner -= _names((each.target for each in node.generators), ast.Store)
-        found |= inner
-    return found
-
-
-def _inputs(body: Body, known: set[str]) -> set[str]:
-    """The names that may be read before they are set. `known` gains those that are surely set."""
-    read: set[str] = set()
-    for line in body:
-        if isinstance(line, ast.If):
-            one, other = set(known), set(known)
-            read |= _names([line.test], ast.Load) - known
-            read |= _inputs(line.body, one) | _inputs(line.orelse, other)
-            known |= one & other
-        elif isinstance(line, ast.With):
-            read |= _names(line.items, ast.Load) - known
-            known |= _names(line.items, ast.Store)
-            read |= _inputs(line.body, known)
-        else:
-            read |= _names([line], ast.Load) - known
-            known |= _names([line], ast.Store)
-    return read
 
 
 def _blocks(line: ast.stmt) -> list[Body]:
@@ -81,32 +49,13 @@ def _blocks(line: ast.stmt) -> list[Body]:
     return [block for block in found if block]
 
 
-def _is_movable(line: ast.stmt) -> bool:
-    """Whether it only computes values and names them, and means the same inside a function."""
-    for node in ast.walk(line):
-        if isinstance(node, ast.stmt):
-            fits = isinstance(node, ast.Assign | ast.AugAssign | ast.If | ast.With)
-        elif isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
-            fits = False
-        elif isinstance(node, ast.Call):
-            name = getattr(node.func, "attr", None) or f"{getattr(node.func, 'id', '')}()"
-            fits = name not in _ENDS_A_REGION
-        else:
-            name = getattr(node, "attr", None) or getattr(node, "id", "")
-            mangled = name.startswith("__") and not name.endswith("__")
-            fits = not (mangled or name == _RESULT or isinstance(node, _NOT_MOVABLE))
-        if not fits:
-            return False
-    return True
-
-
 def _unscaled(value: ast.expr) -> ast.expr:
     """`loss` from `scaler.scale(loss / n)`."""
     if isinstance(value, ast.Call) and getattr(value.func, "attr", "") == "scale" and value.args:
         return _unscaled(value.args[0])
     if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Div | ast.Mult):
         inner = _unscaled(value.left)
-        return inner if isinstance(inner, ast.Name) else value
+        return inner if path_of(inner) else value
     return value
 
 
@@ -129,23 +78,17 @@ def _computes(line: ast.stmt, loss: str) -> bool:
     """Whether it sets the loss to anything but a multiple of itself."""
     if _blocks(line):
         return any(_computes(inner, loss) for block in _blocks(line) for inner in block)
-    if isinstance(line, _SCOPES) or loss not in _names([line], ast.Store):
+    if isinstance(line, _SCOPES) or loss not in paths([line], ast.Store):
         return False
     if isinstance(line, ast.AugAssign):
         return not isinstance(line.op, ast.Div | ast.Mult)
-    return not isinstance(line, ast.Assign) or getattr(_unscaled(line.value), "id", "") != loss
+    return not isinstance(line, ast.Assign) or path_of(_unscaled(line.value)) != loss
 
 
-def _placed(text: str, like: ast.stmt) -> Any:
-    lines = ast.parse(text).body
-    for node in _walk(*lines):
-        vars(node).update(
-            lineno=like.lineno,
-            end_lineno=like.lineno,
-            col_offset=like.col_offset,
-            end_col_offset=like.col_offset,
-        )
-    return lines
+def _survives_errors(node: ast.AST) -> bool:
+    """Return whether this is a `try` that catches more than Ctrl-C."""
+    caught = (handler.type for handler in getattr(node, "handlers", ()))
+    return any(kind is None or path_of(kind) != "KeyboardInterrupt" for kind in caught)
 
 
 class _Scope:
@@ -159,12 +102,12 @@ class _Scope:
     def _shared(self) -> set[str]:
         """Names that other functions read. A region would set them too late for those."""
         shared: set[str] = set()
-        for node in _walk(*self._node.body):
+        for node in walk(*self._node.body):
             if isinstance(node, ast.Global | ast.Nonlocal):
                 shared.update(node.names)
             elif isinstance(node, ast.FunctionDef | ast.Lambda):
                 own = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
-                shared |= _names([node], ast.Load) - _names([node], ast.Store) - own
+                shared |= names([node], ast.Load) - names([node], ast.Store) - own
         return shared
 
     def _find(self, body: Body, outer: list[tuple[Body, ast.stmt]]) -> None:
@@ -173,10 +116,10 @@ class _Scope:
             for block in _blocks(line):
                 self._find(block, [] if isinstance(line, ast.For | ast.While) else path)
             loss = _loss_of(line, self._returns_loss)
-            if isinstance(loss, ast.Name):
-                self._sinks.append((loss.id, path))
+            if loss and path_of(loss):
+                self._sinks.append((path_of(loss), path))
             elif isinstance(loss, ast.Call | ast.BinOp | ast.UnaryOp):
-                (named,) = _placed(f"{_LOSS} = None", line)
+                (named,) = placed(f"{_LOSS} = None", line)
                 named.value = copy.copy(loss)
                 vars(loss).update(id=_LOSS, ctx=ast.Load())
                 renamed: ast.expr = loss
@@ -186,7 +129,7 @@ class _Scope:
 
     def outline(self) -> None:
         own = [line for line in self._node.body if not isinstance(line, _SCOPES)]
-        calls = (node.func for node in _walk(*own) if isinstance(node, ast.Call))
+        calls = (node.func for node in walk(*own) if isinstance(node, ast.Call))
         if any(getattr(f, "attr", getattr(f, "id", "")) == "grad" for f in calls):
             return  # it may ask for the gradient of one result with respect to another
         self._find(self._node.body, [])
@@ -203,40 +146,61 @@ class _Scope:
         line = body[last]
         if isinstance(line, ast.With):
             return self._outline_before(line.body, len(line.body), loss, shared)
-        starts, needed = [], {loss}
-        for index in reversed(range(last + 1)):
-            written = _names([body[index]], ast.Store)
-            if not _is_movable(body[index]) or written & shared:
-                break
-            if written & needed:
-                needed |= _names([body[index]], ast.Load)
-                if any(isinstance(node, ast.Call | ast.MatMult) for node in ast.walk(body[index])):
-                    starts.append(index)
-        if starts := starts[:_MOST_STARTS][::-1]:
-            body[starts[0] : last + 1] = _nested(body[: last + 1], starts, loss)
+        if plans := self._plans(body[: last + 1], loss, shared):
+            body[min(plans) : last + 1] = _nested(body[: last + 1], plans)
         return True
 
+    def _plans(self, body: Body, loss: str, shared: set[str]) -> dict[int, Plan]:
+        """Return a plan for each line at which a region can start."""
+        # A check may keep bad values from a kernel. On a GPU, no script survives that kernel.
+        tries = filter(_survives_errors, ast.walk(self._node))
+        may_raise_late = body[-1] not in walk(*tries)
+        plans: dict[int, Plan] = {}
+        needed = {loss}
+        for index in reversed(range(len(body))):
+            line = body[index]
+            if not is_movable(line):
+                if Plan.of(body[index:], loss, may_raise_late) is None:
+                    break
+                continue
+            if names([line], ast.Store) & shared or len(plans) == _MOST_STARTS:
+                break
+            if paths([line], ast.Store) & needed:
+                needed |= paths([line], ast.Load)
+                if any(isinstance(node, ast.Call | ast.MatMult) for node in ast.walk(line)):
+                    if (plan := Plan.of(body[index:], loss, may_raise_late)) is None:
+                        break
+                    plans[index] = plan
+        return plans
 
-def _nested(body: Body, starts: list[int], loss: str) -> Body:
-    site, lines = Site(), list[ast.stmt]()
-    inner, previous = lines, set[str]()
-    for start, end in pairwise([*starts, len(body)]):
-        known: set[str] = set()
-        outputs = sorted(_names(body[start:], ast.Store))
-        inputs = sorted(_inputs(body[start:], known) | (set(outputs) - known))
-        given, results = ", ".join(inputs), "".join(f"{name}, " for name in outputs)
-        (function,) = _placed(f"def step({given}): return {loss}, ({results})", body[start])
-        function.body[:0] = copy.deepcopy(body[start:])
-        fed = [place for place, name in enumerate(inputs) if name in previous]
-        region = f"{TABLE}[{Region(site, function, fed).number}]"
-        inner += _placed(
-            f"try: {_RESULT} = {region}.on and {region}.offer({given})\n"
-            f"except NameError: {_RESULT} = None\n"
-            f"if {_RESULT}: {results} = {_RESULT}.pop()",
+
+def _nested(body: Body, plans: dict[int, Plan]) -> Body:
+    """Offer each region in turn, and run the script's own lines up to the next one's start."""
+    site = Site()
+    lines: Body = []
+    inner = lines
+    before: Body = []
+    for start, end in pairwise([*sorted(plans), len(body)]):
+        plan = plans[start]
+        region = f"{TABLE}[{len(Region.every)}]"
+        # An attribute that the lines before have set is offered too, to show if it has a gradient.
+        stored = [path.rpartition(".") for path in sorted(attributes(before, ast.Store))]
+        extra = [f"{region}.peek({owner}, {name!r})" for owner, _, name in stored]
+        computed = {*names(before, ast.Store), *extra}
+        given = [*plan.inputs, *extra]
+        fed = [place for place, text in enumerate(given) if text in computed]
+        Region(site, plan.function(len(extra)), fed, plan.conditions)
+        roots = ", ".join(condition.root for condition in plan.conditions)
+        allowed = f"{region}.on and {region}.allows({roots})" if roots else f"{region}.on"
+        inner += placed(
+            f"try: {RESULT} = {allowed} and {region}.offer({', '.join(given)})\n"
+            f"except NameError: {RESULT} = None\n"
+            f"if {RESULT}: pass",
             body[start],
         )
-        vars(inner[-1])["orelse"] = inner = body[start:end]
-        previous = _names(inner, ast.Store)
+        before = body[start:end]
+        vars(inner[-1]).update(body=plan.replayed, orelse=list(before))
+        inner = vars(inner[-1])["orelse"]
     return lines
 
 
