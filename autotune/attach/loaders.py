@@ -3,8 +3,9 @@
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from time import perf_counter
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from autotune import _torch
 from autotune.attach.clock import Clock
-from autotune.attach.patches import Patches
+from autotune.attach.patches import Patches, subclasses
 from autotune.records import DataFacts
 from autotune.runtime import guest, source, tree
 from autotune.runtime.data import stores
@@ -30,11 +31,13 @@ Vet = Callable[[Any, bool], DataFacts]  # given a loader, and whether to try wor
 
 
 _made_at: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+# Of each loader with an `__iter__` of its own: whether that reads with no `DataLoader.__iter__`.
+_reads_alone: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
 
 def _can_be_handed_over(loader: DataLoader[Any]) -> bool:
     plain = _torch.iterates_plainly(loader) and getattr(loader, "in_order", True)
-    return plain and not isinstance(loader.dataset, IterableDataset)
+    return plain and not (isinstance(loader.dataset, IterableDataset) or _reads_alone.get(loader))
 
 
 class Watched:
@@ -118,18 +121,8 @@ class _Batches:
         elif self._first:
             self._first = False
             with guest.guard:
-                self._note_start(batch, took_s)
+                self._seam.note_start(watched, batch, self._start_s + took_s)
         return batch
-
-    def _note_start(self, batch: Any, took_s: float) -> None:
-        watched = self._watched
-        watched.start_s = self._start_s + took_s
-        self._seam.starts_s += watched.start_s
-        if not self._seam.clock.steps and torch.is_grad_enabled():
-            self._seam.first_trained = watched
-        if watched.collate_fn is default_collate and not watched.shapes:
-            floats = (t for t in tree.tensors(batch) if t.is_floating_point())
-            watched.shapes = [list(t.shape[1:]) for t in floats]
 
     def _recover(self, error: BaseException) -> bool:
         """Whether the batch is to be read again, as the script wrote it."""
@@ -146,11 +139,89 @@ class _Batches:
         return again
 
 
+class _OwnBatches:
+    """Times the iterator of a subclass's own `__iter__`, and otherwise stands in for it."""
+
+    __slots__ = ("__weakref__", "_autotune_timing")  # any other attribute is the iterator's
+    _autotune_timing: "_OwnEpoch"
+
+    def __init__(self, epoch: "_OwnEpoch") -> None:
+        object.__setattr__(self, "_autotune_timing", epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return self._autotune_timing.next_batch()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._autotune_timing.batches, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._autotune_timing.batches, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._autotune_timing.batches.__reduce_ex__(protocol)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._autotune_timing.batches)
+
+
+class _SizedOwnBatches(_OwnBatches):
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        return len(self._autotune_timing.batches)
+
+
+class _OwnEpoch:
+    """One pass of a subclass's own iterator. It is timed unless another loader's seam times it."""
+
+    def __init__(
+        self, seam: "Loaders", loader: DataLoader[Any], batches: Any, start_s: float
+    ) -> None:
+        self.batches = batches
+        self._seam = seam
+        self._loader: DataLoader[Any] | None = loader  # until the first batch
+        self._start_s = start_s
+        self._watched: Watched | None = None
+
+    def next_batch(self) -> Any:
+        guest.reraise_swallowed()
+        seam = self._seam
+        activity = seam.activity
+        began = perf_counter()
+        batch = next(self.batches)
+        took_s = perf_counter() - began
+        if self._loader is not None:
+            loader = self._loader
+            self._loader = None
+            with guest.guard:
+                # A generator calls `super().__iter__()` only now.
+                if _reads_alone.setdefault(loader, seam.activity == activity):
+                    self._begin(loader, batch, took_s)
+        elif watched := self._watched:
+            watched.batches += 1
+            if watched.trains and seam.activity == activity:
+                seam.clock.data_s += took_s
+        return batch
+
+    def _begin(self, loader: DataLoader[Any], batch: Any, took_s: float) -> None:
+        watched = self._seam.watch(loader)
+        watched.epochs += 1
+        watched.batches += 1
+        self._seam.note_start(watched, batch, self._start_s + took_s)
+        self._watched = watched
+
+
 class Loaders:
     def __init__(
         self, clock: Clock, patches: Patches, drop: Callable[[str, str], None], vet: Vet
     ) -> None:
         self.clock, self._drop, self._vet = clock, drop, vet
+        self._patches = patches
+        self._iterations = 0  # calls of `DataLoader.__iter__`
         self.starts_s = 0.0  # of all epochs
         self._began, self._vetting_s = perf_counter(), 0.0
         self.watched: list[Watched] = []
@@ -162,11 +233,15 @@ class Loaders:
 
         def iterate(loader: DataLoader[Any]) -> Any:
             timed = None
+            self._iterations += 1
             if patches.active and clock.is_trainer():
                 with guest.guard:
-                    watched = self._find(loader)
-                    self._configure(watched)
-                    timed = watched if self.may_change or self.reads(watched) else None
+                    has_own = type(loader).__iter__ is not DataLoader.__iter__
+                    if has_own and sys._getframe(1).f_code.co_name == "__init__":
+                        _reads_alone[loader] = True  # it keeps one iterator for all its epochs
+                    if not _reads_alone.get(loader):
+                        watched = self.watch(loader)
+                        timed = watched if self.may_change or self.reads(watched) else None
             return _Batches(self, timed, loader) if timed else _torch.iterate(loader)
 
         def construct(loader: DataLoader[Any], *arguments: Any, **named: Any) -> None:
@@ -174,10 +249,66 @@ class Loaders:
             with guest.guard:
                 if source.is_users((caller := sys._getframe(1)).f_code.co_filename):
                     _made_at[loader] = source.place(caller.f_code.co_filename, caller.f_lineno)
+                self._time_own_iterator(type(loader))
 
         plain = DataLoader.__init__
         patches.replace(DataLoader, "__init__", construct)
         patches.replace(DataLoader, "__iter__", iterate)
+        for kind in subclasses(DataLoader):  # a notebook may have made its loader already
+            self._time_own_iterator(kind)
+
+    def _time_own_iterator(self, kind: type) -> None:
+        """Wrap the `__iter__` of a subclass, which may never reach `DataLoader.__iter__`."""
+        owner = next(each for each in kind.__mro__ if "__iter__" in vars(each))
+        own = vars(owner)["__iter__"]
+        patches = self._patches
+        if owner is DataLoader or not patches.active or patches.has_made(own):
+            return
+        if not isinstance(own, FunctionType):
+            return
+
+        def iterate(loader: Any) -> Any:
+            is_outermost = type(loader).__iter__ is iterate
+            if not (is_outermost and self._may_time(loader)):
+                return own(loader)
+            activity = self.activity
+            began = perf_counter()
+            batches = own(loader)
+            start_s = perf_counter() - began
+            with guest.guard:
+                if _reads_alone.get(loader, self.activity == activity):
+                    proxy = _SizedOwnBatches if isinstance(batches, Sized) else _OwnBatches
+                    return proxy(_OwnEpoch(self, loader, batches, start_s))
+            return batches
+
+        patches.replace(owner, "__iter__", iterate)
+
+    def _may_time(self, loader: Any) -> bool:
+        if not (self._patches.active and self.may_change and self.clock.is_trainer()):
+            return False
+        # A wrapper may inherit from DataLoader only to pass for one, and never call its `__init__`.
+        return issubclass(type(loader), DataLoader) and "num_workers" in vars(loader)
+
+    @property
+    def activity(self) -> tuple[int, float, float]:
+        """A value that changes whenever a DataLoader is iterated, or a wait for one is counted."""
+        return self._iterations, self.starts_s, self.clock.data_s
+
+    def watch(self, loader: DataLoader[Any]) -> Watched:
+        """Return the record of a loader whose epoch begins, with the present settings."""
+        watched = self._find(loader)
+        self._configure(watched)
+        return watched
+
+    def note_start(self, watched: Watched, batch: Any, start_s: float) -> None:
+        """Record an epoch's first batch, and how long it took to come."""
+        watched.start_s = start_s
+        self.starts_s += start_s
+        if not self.clock.steps and torch.is_grad_enabled():
+            self.first_trained = watched
+        if watched.collate_fn is default_collate and not watched.shapes:
+            floats = (t for t in tree.tensors(batch) if t.is_floating_point())
+            watched.shapes = [list(t.shape[1:]) for t in floats]
 
     def _find(self, loader: DataLoader[Any]) -> Watched:
         """A new loader on the dataset of one that is gone takes over its cache."""

@@ -5,6 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 
+def subclasses(kind: type) -> list[type]:
+    """Return every class that inherits from this one."""
+    children: list[type] = kind.__subclasses__()
+    return [each for inner in children for each in (inner, *subclasses(inner))]
+
+
 class Patches:
     def __init__(self) -> None:
         self._made: list[tuple[Any, str, Any, Any]] = []

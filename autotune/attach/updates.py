@@ -11,16 +11,11 @@ from torch.optim import Optimizer
 
 from autotune import _torch
 from autotune.attach.clock import Clock
-from autotune.attach.patches import Patches
+from autotune.attach.patches import Patches, subclasses
 from autotune.runtime import source
 from autotune.runtime.guest import guard
 from autotune.runtime.step import optimizers
 from autotune.runtime.step.fused import FusedUpdate
-
-
-def _subclasses(kind: type) -> list[type]:
-    children: list[type] = kind.__subclasses__()
-    return [each for inner in children for each in (inner, *_subclasses(inner))]
 
 
 class Updates:
@@ -50,7 +45,7 @@ class Updates:
 
         patches.replace(Optimizer, _torch.PREPARES_STEP, prepared)
         patches.replace(Optimizer, "zero_grad", zero_grad)
-        for kind in _subclasses(Optimizer):  # a notebook may have made its optimizer already
+        for kind in subclasses(Optimizer):  # a notebook may have made its optimizer already
             if getattr(vars(kind).get("step"), "hooked", False):
                 self._wrap(kind)
 
