@@ -114,6 +114,7 @@ class Models:
         self.coverage = self.coverage_of(Settings())
         self.engine: Forward | None = None
         self.script_casts = False
+        self.training_line: tuple[str, int] | None = None  # that calls a model in the first step
         # While lines run as written for which a replay may yet stand in: the models that they call.
         self.in_region: list[Model] | None = None
         self.replay_waits = False  # for the compiler, or for a check
@@ -212,6 +213,7 @@ class Models:
         has_gradients = torch.is_grad_enabled()
         if has_gradients and not self._clock.steps:
             self.script_casts |= is_casting()
+            self.training_line = source.outside_torch(sys._getframe())
         if self._has_stepped and self._plan:
             self._has_stepped = False
             self.before_step()

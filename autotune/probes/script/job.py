@@ -99,15 +99,15 @@ def why_no_replay(seams: Seams) -> str:
         return "steps are not replayed under DistributedDataParallel"
     if seams.steps.found:
         return ""
-    file, line = seams.steps.backward_line or ("", 0)
+    file, line = seams.models.training_line or seams.steps.backward_line or ("", 0)
     if file and not source.is_users(file):
         return f"the loop is in {source.library_of(file)}, an installed library"
     where = f" at {source.place(file, line)}" if file else ""
     if seams.steps.not_outlined == file:
         return f"Python had compiled the loop{where} before `enable()` ran. Use `autotune run`"
     return (
-        f"no plain run of lines leads from the model to the `backward`{where}. Compute the loss "
-        "just before it, and read values only after it"
+        f"no plain run of lines leads from the model{where} to `backward`. Keep both in one "
+        "function, and read values only after `backward`"
     )
 
 

@@ -10,6 +10,7 @@ from autotune.settings import RECORDED
 
 _LEAST_REPLAYED = 0.3  # of the steps. A replay that serves fewer is no way to compile the script
 _WORTH_TELLING = 0.05  # of the calls
+_FEWEST_TOLD = 10  # calls. So many run as written while any model is being checked
 _MOST_TOLD = 3
 
 
@@ -46,11 +47,13 @@ def coverage_line(names: list[str], coverage: Coverage) -> str:
 
 def missed_calls(coverage: Coverage) -> list[str]:
     """Say which models' calls ran as written under the settings in force, and why."""
-    missed = Counter({key: n for key, n in coverage.missed.items() if not key[0].problem})
+    missed: Counter[tuple[str, str]] = Counter()
+    for (model, reason), count in coverage.missed.items():
+        missed[model.name, reason] += 0 if model.problem else count
     return [
-        f"{NOT_REACHED}{count / coverage.calls:.0%} of the calls, of `{model.name}`: {reason}."
-        for (model, reason), count in missed.most_common(_MOST_TOLD)
-        if count >= _WORTH_TELLING * coverage.calls
+        f"{NOT_REACHED}{count / coverage.calls:.0%} of the calls, of `{name}`: {reason}."
+        for (name, reason), count in missed.most_common(_MOST_TOLD)
+        if count >= max(_FEWEST_TOLD, _WORTH_TELLING * coverage.calls)
     ]
 
 
