@@ -201,7 +201,7 @@ def independent_sizes() -> Any:
     """Return a context in which two sizes that happen to be equal are not taken for one."""
     from torch.fx.experimental import _config
 
-    return _config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+    return _config.patch(use_duck_shape=False)
 
 
 def own_copy(function: Any) -> Any:

@@ -99,6 +99,21 @@ def _only_wraps(module: nn.Module) -> bool:
     return is_alone or isinstance(module, DistributedDataParallel)
 
 
+_attached: Any = None  # the Models whose patch is in place
+
+
+def _replacement_for(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the new `__call__`. Dynamo reads it too, and must find nothing but `plain` in it."""
+
+    def call(module: nn.Module, /, *arguments: Any, **named: Any) -> Any:
+        if is_compiling() or _attached.is_inside or calls.dynamo_callback() is not None:
+            return plain(module, *arguments, **named)
+        return _attached.call_outermost(plain, module, arguments, named)
+
+    calls.hide_from_dynamo(call)
+    return call
+
+
 class Models:
     def __init__(self, clock: Clock, drop: Callable[[str, str], None]) -> None:
         self._clock = clock
@@ -106,9 +121,8 @@ class Models:
         self._plan = Plan()
         self._known: Any = WeakIdKeyDictionary()  # each module's Model, or None if it is none
         self._coverages: dict[Hashable, Coverage] = defaultdict(Coverage)
-        self._is_inside = False
+        self.is_inside = False
         self._has_stepped = False
-        self._plain = nn.Module.__call__
         self.all: dict[Hashable, Model] = {}
         self.calls = 0
         self.coverage = self.coverage_of(Settings())
@@ -161,17 +175,12 @@ class Models:
         self.patches.undo()
 
     def _patch(self) -> None:
-        plain = self._plain
+        global _attached
+        _attached = self
+        self.patches.replace(nn.Module, "__call__", _replacement_for(nn.Module.__call__))
 
-        def call(module: nn.Module, /, *arguments: Any, **named: Any) -> Any:
-            if is_compiling() or self._is_inside or calls.dynamo_callback() is not None:
-                return plain(module, *arguments, **named)
-            return self._outermost(module, arguments, named)
-
-        calls.hide_from_dynamo(call)
-        self.patches.replace(nn.Module, "__call__", call)
-
-    def _outermost(self, module: nn.Module, arguments: Any, named: Any) -> Any:
+    def call_outermost(self, plain: Any, module: nn.Module, arguments: Any, named: Any) -> Any:
+        """Call a module that no model has called."""
         model = None
         engine = None
         if self.patches.active and self._clock.is_trainer():
@@ -179,14 +188,14 @@ class Models:
                 model = self._model_of(module)
                 engine = self._engine_for(model, module, (arguments, named)) if model else None
         if model is None:
-            return self._plain(module, *arguments, **named)
-        self._is_inside = True
+            return plain(module, *arguments, **named)
+        self.is_inside = True
         try:
             if engine is None:
-                return self._plain(module, *arguments, **named)
+                return plain(module, *arguments, **named)
             return self._through(engine, model, module, arguments, named)
         finally:
-            self._is_inside = False
+            self.is_inside = False
 
     def _model_of(self, module: nn.Module) -> Model | None:
         found: Model | None = self._known.get(module)

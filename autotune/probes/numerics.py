@@ -110,8 +110,18 @@ def _record(
     return recorder.steps
 
 
-def _errors(steps: Steps, reference: Steps, scaled: bool) -> dict[str, float]:
-    """`scaled`: a gradient scaler may overflow, and skip the update, while it finds its scale."""
+def _mean_loss(steps: Steps) -> dict[str, Tensor]:
+    return {"loss": torch.stack([step["loss"] for step in steps]).mean(0)}
+
+
+def _errors(
+    steps: Steps, reference: Steps, scaled: bool, on_average: bool = False
+) -> dict[str, float]:
+    """Return the worst relative error of each quantity.
+
+    `scaled`: a gradient scaler may overflow, and skip the update, while it finds its scale.
+    `on_average`: the loss is compared over all batches together, as a lower precision needs.
+    """
     pairs = [(s, r) for s, r in zip(steps, reference) if r["loss"].isfinite().all()]
     sound = [(s, r) for s, r in pairs if s["gradient"].isfinite().all() or not scaled]
     errors = {}
@@ -119,6 +129,8 @@ def _errors(steps: Steps, reference: Steps, scaled: bool) -> dict[str, float]:
         chosen = pairs if name in ("loss", "buffer") else sound
         if name == "weight update" and len(sound) < len(pairs):
             continue
+        if name == "loss" and on_average and chosen:
+            chosen = [(_mean_loss([s for s, _ in chosen]), _mean_loss([r for _, r in chosen]))]
         worst = 0.0 if chosen else math.inf
         for step, known in chosen:
             # Adam turns a gradient of mere rounding noise into a full-size update.
@@ -184,7 +196,8 @@ def _difference(workload: Workload, settings: Settings, other: Settings, batches
     reference, scaled = recorded(other), settings.autocast == "fp16"
     if not any(step["loss"].isfinite().all() for step in reference):
         return "the baseline's own loss is not a number, so there is nothing to compare"
-    errors = _errors(recorded(settings), reference, scaled)
+    on_average = settings.autocast != other.autocast
+    errors = _errors(recorded(settings), reference, scaled, on_average)
     precision = _precision(settings, other)
     problem = numerics.first_excess(errors, precision, dict)
     if not problem or math.inf in errors.values():
@@ -192,7 +205,8 @@ def _difference(workload: Workload, settings: Settings, other: Settings, batches
     alike = _draw_alike(settings, other)
     if not alike:
         reference = _record(workload, other, batches, dropout=False)
-        errors = _errors(_record(workload, settings, batches, dropout=False), reference, scaled)
+        steps = _record(workload, settings, batches, dropout=False)
+        errors = _errors(steps, reference, scaled, on_average)
 
     def disturbed_by(rounding: torch.dtype) -> dict[str, float]:
         disturbed = _record(workload, other, batches, alike, rounding, 0 if alike else 1000)
@@ -226,7 +240,8 @@ def compare_update(workload: Workload, probe: CompareUpdate) -> Verdict:
         _record(workload, side, workload.batches(side, side.accumulate), dropout=False)[-1]
         for side in (probe.baseline.replace(**sizes), probe.baseline)
     ]
-    (error,) = distributed.mean(numerics.relative_error(*([side["gradient"]] for side in last)))
+    error = numerics.relative_error([last[0]["gradient"]], [last[1]["gradient"]])
+    (error,) = distributed.mean(error)
     if error <= (1e-3, 5e-3, 0.03)[_precision(probe.baseline)]:
         return Verdict()
     return Verdict(

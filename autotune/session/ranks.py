@@ -24,7 +24,7 @@ def is_first_rank() -> bool:
 
 class Ranks:
     def __init__(self) -> None:
-        self._store = dist.PrefixStore("autotune", _torch.default_store())
+        self._store: Any = dist.PrefixStore("autotune", _torch.default_store())
         self._step, self.following = 0, True
         self._refusals = 0  # that this rank has read
 

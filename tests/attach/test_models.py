@@ -80,6 +80,15 @@ def body(self, x):
     features = self.features(x)
     torch._dynamo.graph_break()
     torch.compiler.disable(self.seen.append)(features.mean().item())
+    return self.head(features)
+""",
+        0.8,
+    ),
+    "a change in place after a graph break": (
+        """
+def body(self, x):
+    features = self.features(x) * 2
+    print(end="")
     return self.head(features.relu_())
 """,
         0.8,

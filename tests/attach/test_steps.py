@@ -194,10 +194,12 @@ for _ in range(6):
 """
 
 
-def test_lower_precision_and_channels_last_stay_inside_the_step(recording_torch):
-    with scripts.attached(autocast="bf16", channels_last=True) as seams:
+@pytest.mark.parametrize("replayed", [False, True])
+def test_lower_precision_and_channels_last_stay_inside_the_step(replayed, double):
+    with scripts.attached(autocast="bf16", channels_last=True, cuda_graph=replayed) as seams:
         ours = scripts.run(CONVOLUTION, outlined=True)
-        assert seams.steps.replays[0].replays
+        coverage = seams.models.coverage
+        assert coverage.reached and coverage.replayed == replayed * coverage.reached
     theirs, weight = scripts.run(CONVOLUTION), ours["net"][0].weight
     assert ours["log"] == pytest.approx(theirs["log"], rel=0.05) and ours["log"] != theirs["log"]
     assert ours["out"].dtype == weight.grad.dtype == torch.float32
@@ -233,7 +235,8 @@ def test_a_cuda_graph_trains_the_same_model():
 def test_a_warm_up_waits_for_the_compiler_although_some_batches_are_short():
     replay = SimpleNamespace(stopped=False, problem="", replays=0, recordings=1, waits=True)
     steps = SimpleNamespace(is_on=True, replays=[replay])
-    warming = timing.warm_up(SimpleNamespace(steps=steps, loaders=SimpleNamespace(training=None)))
+    idle = SimpleNamespace(training=None, is_on=False)
+    warming = timing.warm_up(SimpleNamespace(steps=steps, loaders=idle, models=idle))
     for step in range(2000):
         replay.waits, replay.replays = step % 4 > 0, step // 1000 * 500
         next(warming)

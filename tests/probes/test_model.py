@@ -218,7 +218,7 @@ def test_dropout_never_excuses_a_difference_where_both_sides_draw_alike(workload
         model=lambda: nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 1)),
         step=other_masks,
     )
-    assert "off the baseline's" in compare(work, autocast="bf16")
+    assert "the loss is" in compare(work, autocast="bf16")
 
 
 def training_only(model, batch):

@@ -135,7 +135,7 @@ class Variant:
             elif draws_by_type and _drops_attention(node):
                 changed = {each: restored(each, True) for each in node.all_input_nodes}
             elif self.channels_last and node.target in _LAYOUTS and len(node.args) > 1:
-                layout = {"memory_format": _LAYOUTS[node.target]}
+                layout: dict[str, Any] = {"memory_format": _LAYOUTS[node.target]}
                 changed = {node.args[1]: graph.call_method("to", (copies[node.args[1]],), layout)}
             copy = graph.node_copy(node, ChainMap(changed, copies).__getitem__)
             copies[node] = copy

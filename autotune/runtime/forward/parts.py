@@ -26,14 +26,18 @@ from autotune.runtime.capture.refusals import Unrecordable
 
 _BUCKET_BYTES = 25 * 2**20  # DDP's default. It sends one part's gradients while the next computes
 # Programs catch the errors of these, and an `except` in a graph would never run.
-_MAY_RAISE = ("linalg_cholesky", "linalg_inv", "linalg_solve", "linalg_svd", "linalg_eig")
-_MAY_RAISE += ("cholesky", "inverse", "svd", "linalg_lstsq", "linalg_pinv")
+_MAY_RAISE = ("cholesky", "eig", "inv", "lstsq", "pinv", "solve", "svd")
 # These return their argument itself when they have nothing to do, and never change it.
 _NO_CHANGE = {"to", "float", "contiguous", "type_as", "type", "dropout", "cuda", "cpu", "flatten"}
 
 
 def _name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
+
+
+def _may_raise(node: Node) -> bool:
+    name = _name(node).removeprefix("linalg_")
+    return name.startswith(_MAY_RAISE) and name != "invert"
 
 
 def needs_gradient(node: Node) -> bool:
@@ -57,7 +61,7 @@ def runnable(module: GraphModule, inputs: list[Any]) -> GraphModule:
             raise _refuse(user, f"uses a {type(given).__name__}, which is no plain tensor")
     for node in list(refusals.nodes(module)):
         if dynamo.is_checkpoint(node.target):
-            body = operator.attrgetter(node.args[0].target)(node.graph.owning_module)  # type: ignore[union-attr]
+            body = getattr(node.graph.owning_module, str(node.all_input_nodes[0].target))
             if node.kwargs.get("use_reentrant") is not False or dynamo.has_checkpoint_context(body):
                 raise _refuse(node, "uses reentrant or selective checkpointing")
             node.target = _checkpointed
@@ -65,7 +69,7 @@ def runnable(module: GraphModule, inputs: list[Any]) -> GraphModule:
             raise _refuse(node, "has a backward pass or control flow of its own")
         elif node.op == "call_method" and node.target in refusals.AUTOGRAD_METHODS:
             raise _refuse(node, f"calls `{node.target}`")
-        elif node.op.startswith("call_") and _name(node).startswith(_MAY_RAISE):
+        elif node.op.startswith("call_") and _may_raise(node):
             raise _refuse(node, "may raise an error for the model to catch")
         elif any(
             isinstance(refusals.value(each), torch.Generator) for each in node.all_input_nodes

@@ -142,6 +142,8 @@ class KernelStage:
         values: list[tuple[str, Any]] = []
         if trial.cause is Cause.NO_COMPILER:
             values = [("compile", mode) for mode in self._space.values("compile") if mode != "none"]
+        elif trial.cause is Cause.NO_GRAPH and failed.cuda_graph:  # a trace may still serve
+            values = [("cuda_graph", True)]
         elif trial.cause in NO_REPLAY_CAUSES and is_replayed(failed):
             values = list(REPLAYS)
         for each, value in values:
