@@ -62,6 +62,8 @@ class Traits:
 _RATE, _WORKERS = Traits("rate", changes_numerics=False), Traits("workers", changes_numerics=False)
 _KERNELS = Traits("step", changes_numerics=True, recompiles=True, recorded=True)
 
+REPLAYS = (("cuda_graph", True), ("compile", "traced"))  # the values that record a whole step
+
 
 class Settings(BaseModel):
     """How to run a training job. `None` leaves PyTorch as it is."""
@@ -136,7 +138,7 @@ class Settings(BaseModel):
     @property
     def is_replayed(self) -> bool:
         """Whether the whole step is recorded, from the model's call to its gradients."""
-        return self.cuda_graph or self.compile == "traced"
+        return any(getattr(self, name) == value for name, value in REPLAYS)
 
     @property
     def active_workers(self) -> int:

@@ -9,6 +9,7 @@ import jobs
 import pytest
 import simulated_gpu
 import torch
+import twins
 from graph_double import GraphDouble
 
 from autotune import Settings
@@ -79,21 +80,9 @@ def double(monkeypatch, recording_torch):
     return Settings(cuda_graph=True)
 
 
-@pytest.fixture(
-    params=[
-        pytest.param("traced", marks=pytest.mark.slow),
-        "double",
-        pytest.param("cuda_none", marks=pytest.mark.cuda),
-        pytest.param("cuda_traced", marks=[pytest.mark.cuda, pytest.mark.real_gpu("Triton")]),
-        pytest.param("cuda_default", marks=[pytest.mark.cuda, pytest.mark.real_gpu("Triton")]),
-    ]
-)
-def recorder(request, recording_torch):
-    if request.param == "double":
-        return request.getfixturevalue("double")
-    if request.param == "traced":
-        return Settings(compile="traced")
-    return Settings(device="cuda", cuda_graph=True, compile=request.param.removeprefix("cuda_"))
+@pytest.fixture(params=twins.RECORDERS)
+def recorder(request):
+    return twins.recorder_settings(request)
 
 
 @pytest.fixture
@@ -104,5 +93,7 @@ def without_kernels(monkeypatch, recording_torch):
     """
     from torch._dynamo.backends.debugging import aot_eager
 
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, inputs, _: aot_eager(graph, inputs))
+    monkeypatch.setattr(
+        "torch._inductor.compile", lambda graph, inputs, _: aot_eager(graph, inputs)
+    )
     monkeypatch.setattr(support, "why_no_compiler", lambda device_type: "")

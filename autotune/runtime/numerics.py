@@ -29,6 +29,7 @@ TOLERANCES = {
     "gradient": (0.01, 0.05, 0.25),
     "buffer": (0.001, 0.01, 0.05),
     "weight update": (0.05, 0.25, 0.6),
+    "optimizer's update": (0.01, 0.01, 0.01),  # from the very same gradients
 }
 _ROUNDING = (2**-22, 2**-11, 2**-8)  # what one operation changes a value by, at each precision
 _SENSITIVITIES = 3  # times the error that rounding the weights causes, which is allowed on top

@@ -26,15 +26,9 @@ _FLOOR = 0.6  # of the best's speed. Other work rarely takes more than this from
 _STALE = 4  # measurements, after which the best is timed again because the machine drifts
 _DEAR_PAIRS, _QUICK_PAIRS, _QUICK_PAIR = 2, 5, 0.005  # more, if one takes so little of the budget
 _CHECK_MEASUREMENTS = 6  # a check trains both sides a few times, each on a few batches
-REPLAYS = (("cuda_graph", True), ("compile", "traced"))
 NO_REPLAY_CAUSES = (Cause.UNRECORDABLE, Cause.NO_GRAPH)
 _NEEDS_NO_REPLAY = ("autocast", "tf32", "channels_last")
 log = logging.getLogger(__name__)
-
-
-def is_replayed(settings: Settings) -> bool:
-    """Return whether the step runs from a recording."""
-    return any(getattr(settings, name) == value for name, value in REPLAYS)
 
 
 class Trials:
@@ -252,7 +246,7 @@ class Trials:
         name = space.sole_change(trial.settings, best)
         if trial.cause in (*NO_REPLAY_CAUSES, Cause.FAILED_CAPTURE) and trial.settings.cuda_graph:
             name = name or "cuda_graph"
-        replay_refused = trial.cause in NO_REPLAY_CAUSES and is_replayed(trial.settings)
+        replay_refused = trial.cause in NO_REPLAY_CAUSES and trial.settings.is_replayed
         if name and not (replay_refused and name in _NEEDS_NO_REPLAY):
             self.rule_out_value(name, trial)
 

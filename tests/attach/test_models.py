@@ -1,16 +1,7 @@
 """Any model gets its settings through its own call, and trains as it would without them."""
 
-import copy
-import io
-import logging
-import pickle
-
 import pytest
 import scripts
-import torch
-
-from autotune.probes.script import reach
-from autotune.runtime.forward import isolated
 
 pytestmark = pytest.mark.usefixtures("recording_torch")
 

@@ -5,11 +5,31 @@ import itertools
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import autotune
 from autotune.errors import ignoring_warnings
+
+RECORDERS = [
+    pytest.param("traced", marks=pytest.mark.slow),
+    "double",
+    pytest.param("cuda_none", marks=pytest.mark.cuda),
+    pytest.param("cuda_traced", marks=[pytest.mark.cuda, pytest.mark.real_gpu("Triton")]),
+    pytest.param("cuda_default", marks=[pytest.mark.cuda, pytest.mark.real_gpu("Triton")]),
+]
+
+
+def recorder_settings(request):
+    """Return the settings for a fixture's parameter from `RECORDERS`."""
+    request.getfixturevalue("recording_torch")
+    if request.param == "double":
+        return request.getfixturevalue("double")
+    if request.param == "traced":
+        return autotune.Settings(compile="traced")
+    mode = request.param.removeprefix("cuda_")
+    return autotune.Settings(device="cuda", cuda_graph=True, compile=mode)
 
 
 def mlp():
@@ -98,10 +118,11 @@ def plain_step(model, optimizer, settings, *, step, clip_norm=None):
     return train
 
 
-def same_training(script, settings, tolerance=1e-4, replays=True):
+def same_training(script, settings, tolerance=1e-4, replays=True, compiles=True):
     """`script(make)` trains with `make(model, optimizer, step)`. Returns the tuned steps.
 
     Settings that record must replay a step, or none if `replays` is False. None allows either.
+    With `compile: default`, `compiles` says whether any compiled code must have run.
     """
     results, steps = [], []
     for build in (plain_step, autotune.make_step):
@@ -118,6 +139,8 @@ def same_training(script, settings, tolerance=1e-4, replays=True):
         ):
             results.append(flat([script(make), torch.rand(1), random.random(), np.random.rand()]))
     torch.testing.assert_close(results[1], results[0], atol=tolerance, rtol=0, equal_nan=True)
-    if replays is not None and (settings.cuda_graph or settings.compile == "traced"):
+    if replays is not None and settings.is_replayed:
         assert any(step.replay and step.replay.replays for step in steps) == replays
+    elif settings.compile == "default" and not settings.is_replayed:
+        assert any(step.compiled_runs for step in steps) == compiles
     return steps

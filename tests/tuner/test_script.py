@@ -148,7 +148,7 @@ def test_a_step_that_cannot_be_replayed_gets_the_rest_and_no_note(given):
     ("cause", "refused", "untried"),
     [
         (Cause.UNRECORDABLE, GRAPH, {TRACED}),
-        (Cause.NO_GRAPH, GRAPH, {TRACED}),
+        (Cause.NO_GRAPH, GRAPH, set()),
         (Cause.UNRECORDABLE, TRACED, set()),
         (Cause.NO_COMPILER, TRACED, {DEFAULT}),
         *((Cause.MISMATCH, value, set()) for value in sorted(EVERY, key=str)),

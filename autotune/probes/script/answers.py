@@ -27,7 +27,7 @@ from autotune.records import (
     WorkerFacts,
 )
 from autotune.runtime import process
-from autotune.settings import DERIVED, NUMERICS, RECORDED, Settings
+from autotune.settings import DERIVED, NUMERICS, RECORDED, REPLAYS, Settings
 
 _OPERATION_S, _UPDATE_OPERATIONS = 8e-6, 7  # Python's and the dispatcher's time, and plain Adam's
 _LOST_AT_ONCE_S, _LOST_OF_TRAINED, _LOST_OF_SAVED = 1.0, 0.04, 0.25  # in this run
@@ -66,8 +66,7 @@ class Answers:
 
     def why_not(self, name: str, value: Any) -> str:
         """Return why this script cannot have a value of a setting, if it cannot."""
-        is_replayed = (name, value) in (("cuda_graph", True), ("compile", "traced"))
-        return self.fixed.get(name) or (self.no_replay if is_replayed else "")
+        return self.fixed.get(name) or (self.no_replay if (name, value) in REPLAYS else "")
 
     def answer(self, probe: questions.Probe[Any]) -> Steps[Any]:
         match probe:

@@ -6,7 +6,7 @@ from typing import Any
 from autotune.attach.models import Coverage
 from autotune.attach.seams import Seams
 from autotune.errors import NOT_REACHED, Cause, Reason
-from autotune.settings import RECORDED
+from autotune.settings import RECORDED, REPLAYS
 
 _LEAST_REPLAYED = 0.3  # of the steps. A replay that serves fewer is no way to compile the script
 _WORTH_TELLING = 0.05  # of the calls
@@ -28,7 +28,7 @@ def idle_settings(seams: Seams, changes: dict[str, Any], coverage: Coverage) -> 
     steps = coverage.replayed + coverage.not_replayed
     idle = {}
     for name, value in wanted.items():
-        if name == "cuda_graph" or value == "traced":
+        if (name, value) in REPLAYS:
             problems = (replay.problem for replay in seams.steps.replays)
             if not coverage.replayed or coverage.replayed < _LEAST_REPLAYED * steps:
                 few = f"only {coverage.replayed} of the model's {steps} calls were replayed"

@@ -13,13 +13,13 @@ from torch.optim import Optimizer
 
 from autotune import _torch
 from autotune.errors import warn
+from autotune.runtime import numerics
 from autotune.runtime.guest import reraise_signal
 from autotune.runtime.step import optimizers
 from autotune.runtime.step.direct import DirectKernel
 
 _CHECKED_VALUES = 256  # of each tensor. These optimizers treat every value alike
 _CHECKED_RATE = 1e-3  # stands in for a rate of zero, at which any kernel would pass
-_TOLERANCE = 0.01  # of the update
 
 
 def warn_of_refusal(problem: str) -> None:
@@ -209,5 +209,7 @@ def _check(optimizer: Optimizer, counts_on_device: bool) -> bool:
 
 def _is_same_update(before: Tensor, plain: Tensor, fused: Tensor, epsilon: float) -> bool:
     """Return whether two updates of the weights `before` agree, but for rounding."""
-    allowed = _TOLERANCE * (plain - before).norm() + epsilon * before.norm()
-    return bool((fused - plain).norm() <= allowed)
+    tolerance = numerics.TOLERANCES["optimizer's update"][0]
+    rounding = epsilon * float(before.norm())
+    error = numerics.relative_error([fused - before], [plain - before], rounding / tolerance)
+    return bool(plain.isfinite().all()) and error <= tolerance

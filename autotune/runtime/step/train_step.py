@@ -85,6 +85,11 @@ class TrainStep:
         return None if norm is None else norm.clone()
 
     @property
+    def compiled_runs(self) -> int:
+        """How often code from `compile: default` or `max-autotune` has run."""
+        return self._backward.engine.compiled if self._backward.engine else 0
+
+    @property
     def preparations(self) -> int:
         """A count that grows with each step that is slow because it records or compiles."""
         engine = self._backward.engine
@@ -94,8 +99,9 @@ class TrainStep:
 
     @property
     def problem(self) -> str:
-        """Why the step runs eagerly in spite of the settings, if it does."""
-        return self._backward.problem
+        """Why one of the settings is not in force, if one is not."""
+        fused = self._updater.fused
+        return self._backward.problem or (fused.problem if fused else "")
 
     def state_dict(self) -> dict[str, Any]:
         """The warm-up's progress and the scaler. Save it after an update, or after `flush`."""

@@ -13,8 +13,8 @@ from typing import Any
 from autotune.diagnosis.findings import is_overhead
 from autotune.errors import Cause
 from autotune.probes import questions
-from autotune.settings import Settings, describe
-from autotune.tuner.trials import NO_REPLAY_CAUSES, REPLAYS, Trials, is_replayed
+from autotune.settings import REPLAYS, Settings, describe
+from autotune.tuner.trials import NO_REPLAY_CAUSES, Trials
 
 # The part of the forward and backward passes that each can be hoped to save.
 # A graph comes first, since the others gain nothing while the launches set the pace.
@@ -119,10 +119,10 @@ class KernelStage:
         if not (candidate := space.offered(self._best, **changes)):
             return
         cause = self._challenge(candidate, name, until)
-        if cause in NO_REPLAY_CAUSES and is_replayed(candidate) and (name, value) not in REPLAYS:
+        if cause in NO_REPLAY_CAUSES and candidate.is_replayed and (name, value) not in REPLAYS:
             # The replay refused this change, but the model's call may take it.
             plain = {key: getattr(space.baseline, key) for key, _ in REPLAYS if key != name}
-            if (other := space.offered(candidate, **plain)) and not is_replayed(other):
+            if (other := space.offered(candidate, **plain)) and not other.is_replayed:
                 self._challenge(other, name, until)
 
     def _challenge(self, candidate: Settings, name: str, until: float) -> Cause:
@@ -144,7 +144,7 @@ class KernelStage:
             values = [("compile", mode) for mode in self._space.values("compile") if mode != "none"]
         elif trial.cause is Cause.NO_GRAPH and failed.cuda_graph:  # a trace may still serve
             values = [("cuda_graph", True)]
-        elif trial.cause in NO_REPLAY_CAUSES and is_replayed(failed):
+        elif trial.cause in NO_REPLAY_CAUSES and failed.is_replayed:
             values = list(REPLAYS)
         for each, value in values:
             if value != getattr(self._best, each):  # which is known to run

@@ -1,6 +1,7 @@
 """Ordinary code trains as in eager PyTorch under every recorder, replayed or after a warning."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -15,17 +16,65 @@ import weakref
 
 import numpy as np
 import pytest
+import scripts
 import torch
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
-from twins import adam, data, follows, mlp, mse, same_training, sgd
+from twins import (
+    RECORDERS,
+    adam,
+    data,
+    follows,
+    mlp,
+    mse,
+    plain_step,
+    recorder_settings,
+    same_training,
+    sgd,
+)
 
 import autotune
 from autotune._torch import dynamo
 
 pytestmark = pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
+
+
+class ThroughTheModelsCall:
+    """In place of `make_step`: a plain loop, with the seams of `autotune run` attached."""
+
+    def __init__(self, stack, model, optimizer, settings, **options):
+        changes = settings.changes_from(autotune.Settings())
+        self._seams = stack.enter_context(scripts.attached(**changes))
+        self._train = plain_step(model, optimizer, settings, **options)
+
+    def __call__(self, batch):
+        return self._train(batch)
+
+    @property
+    def compiled_runs(self):
+        return self._seams.models.coverage.compiled
+
+
+@pytest.fixture(params=RECORDERS)
+def replayer(request):
+    return recorder_settings(request)
+
+
+@pytest.fixture(params=[*RECORDERS, "make_step_default", "models_call"])
+def recorder(request, monkeypatch):
+    """The recorders, and `compile: default` through both of its doors."""
+    if request.param not in ("make_step_default", "models_call"):
+        yield recorder_settings(request)
+        return
+    request.getfixturevalue("without_kernels")
+    with contextlib.ExitStack() as stack:
+        if request.param == "models_call":
+            monkeypatch.setattr(
+                autotune, "make_step", functools.partial(ThroughTheModelsCall, stack)
+            )
+        yield autotune.Settings(compile="default")
 
 
 class Checkpointed(nn.Module):
@@ -438,7 +487,8 @@ def test_an_output_kept_on_the_model_has_a_backward_pass_of_its_own(recorder):
             own.step()
         return model
 
-    assert same_training(script, recorder)[0].replay.replays > 16
+    (step,) = same_training(script, recorder)
+    assert (step.replay.replays if recorder.is_replayed else step.compiled_runs) > 16
 
 
 def test_a_fresh_generator_and_the_clock_are_never_frozen(recorder):
@@ -457,15 +507,15 @@ def test_a_fresh_generator_and_the_clock_are_never_frozen(recorder):
         assert len({train(batch)["value"] for batch in data()}) == 24
 
 
-def test_the_remedy_for_distributions_works(recorder):
+def test_the_remedy_for_distributions_works(replayer):
     def likelihood(**options):
         return lambda m, b: (
             -torch.distributions.Normal(m(b[0]), 1.0, **options).log_prob(b[1]).mean()
         )
 
-    (checked,) = same_training(follows(likelihood()), recorder, replays=False)
+    (checked,) = same_training(follows(likelihood()), replayer, replays=False)
     assert "test_same_model.py" in checked.problem and "validate_args=False" in checked.problem
-    (unchecked,) = same_training(follows(likelihood(validate_args=False)), recorder)
+    (unchecked,) = same_training(follows(likelihood(validate_args=False)), replayer)
     assert not unchecked.problem and unchecked.replay.replays > 16
 
 
@@ -493,9 +543,9 @@ def test_torch_compile_sees_a_later_hook_and_our_options_stay_ours(recording_tor
     assert torch._dynamo.config.get_config_copy() == before
 
 
-def test_without_the_private_entry_points_it_goes_through_torch_compile(recorder, monkeypatch):
+def test_without_the_private_entry_points_it_goes_through_torch_compile(replayer, monkeypatch):
     monkeypatch.setattr(dynamo.Entry, "of", lambda *_: None)
-    (step,) = same_training(follows(lambda m, b: mse(m, b) * CFG.weight, anneal), recorder)
+    (step,) = same_training(follows(lambda m, b: mse(m, b) * CFG.weight, anneal), replayer)
     assert step.replay.recordings == 2 and step.replay.replays > 10
 
 
