@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 400
+STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 480
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LATENT = 32
 RATE = 2e-5  # At the usual 2e-4 the game amplifies rounding, and no two runs can be compared.

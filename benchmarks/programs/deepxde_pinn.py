@@ -10,7 +10,7 @@ import deepxde as dde  # It makes `cuda` the default device where there is one.
 import numpy as np
 import torch
 
-STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 1500
+STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 2000
 
 
 def residual(x: torch.Tensor, u: torch.Tensor) -> torch.Tensor:

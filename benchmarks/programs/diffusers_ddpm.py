@@ -12,7 +12,7 @@ from diffusers import DDPMScheduler, UNet2DModel
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 120
+STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 180
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIZE = 16
 

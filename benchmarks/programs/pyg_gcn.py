@@ -13,7 +13,7 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GCNConv, global_mean_pool
 from torch_geometric.utils import to_undirected
 
-STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
+STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 1600
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FEATURES = 32
 CLASSES = 4

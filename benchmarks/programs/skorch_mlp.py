@@ -9,7 +9,7 @@ from skorch import NeuralNetClassifier
 from skorch.dataset import ValidSplit
 from torch import nn
 
-STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 3000
+STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 3200
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BATCH = 128
 EPOCHS = 4

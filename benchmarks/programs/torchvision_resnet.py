@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import resnet18
 
-STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 120
+STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 80
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CLASSES = 10
 

@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
 
-STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 300
+STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 200
 VOCABULARY = 512
 PAD = 0
 IGNORED = -100

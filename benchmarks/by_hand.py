@@ -1,0 +1,195 @@
+"""Compares `autotune search` with compiling, bf16 and channels-last by hand, in steady state.
+
+    python benchmarks/by_hand.py [NAME ...] [--steps N]
+
+Each program in `programs/` runs as written, and then with each edit applied to its outermost
+trained modules. Where an edit gains 10 % or more, the program is searched and run with its tuned
+file. The last column is that run's speed as a share of the best edit's, and the target is 95 %.
+"""
+
+import atexit
+import json
+import os
+import runpy
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from types import MethodType
+from typing import Any
+
+import gallery
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+WORTHWHILE_GAIN = 1.1
+STRETCHES = 5
+MOST_SEARCHES = 5  # A search that outlasts its program continues in the next one.
+INSIDE = "--inside"
+RECORD = "steps.json"
+
+
+def compile_module(module: nn.Module) -> bool:
+    module.compile()
+    return True
+
+
+def use_bf16(module: nn.Module) -> bool:
+    """Run the module under autocast where bf16 is native, and return float32 to its caller."""
+    from accelerate.utils import convert_outputs_to_fp32
+
+    device = next(module.parameters()).device.type
+    if device == "cpu" and not torch.cpu._is_avx512_bf16_supported():
+        return False
+    module.forward = convert_outputs_to_fp32(torch.autocast(device, torch.bfloat16)(module.forward))
+    return True
+
+
+def use_channels_last(module: nn.Module) -> bool:
+    if not any(isinstance(part, nn.Conv2d | nn.ConvTranspose2d) for part in module.modules()):
+        return False
+    module.to(memory_format=torch.channels_last)
+    return True
+
+
+# Each returns whether it applies to the module.
+EDITS = {"compile": compile_module, "bf16": use_bf16, "channels_last": use_channels_last}
+
+
+def record_steps() -> list[float]:
+    """Return a list that gains the time of each step of the first optimizer to be made.
+
+    A step hook would turn autotune's fused update off, so this wraps `step` as a scheduler does.
+    """
+    times: list[float] = []
+    plain_init = Optimizer.__init__
+
+    def step(optimizer: Optimizer, *arguments: Any, **named: Any) -> Any:
+        result = type(optimizer).step(optimizer, *arguments, **named)
+        times.append(time.perf_counter())
+        return result
+
+    def init(optimizer: Optimizer, *arguments: Any, **named: Any) -> None:
+        Optimizer.__init__ = plain_init
+        plain_init(optimizer, *arguments, **named)
+        optimizer.step = MethodType(step, optimizer)
+
+    Optimizer.__init__ = init
+    return times
+
+
+def edit_models(edit: Callable[[nn.Module], bool], times: list[float]) -> dict[nn.Module, bool]:
+    """Edit each outermost trained module that is called before the first update."""
+    applied: dict[nn.Module, bool] = {}
+    plain_call = nn.Module.__call__
+
+    def call(module: nn.Module, *arguments: Any, **named: Any) -> Any:
+        nn.Module.__call__ = plain_call  # Neither inner modules nor the compiler see this patch.
+        if times:
+            return module(*arguments, **named)
+        if module not in applied and any(each.requires_grad for each in module.parameters()):
+            applied[module] = edit(module)
+        try:
+            return module(*arguments, **named)
+        finally:
+            nn.Module.__call__ = call
+
+    nn.Module.__call__ = call
+    return applied
+
+
+def run_inside(words: list[str]) -> None:
+    """Do what `python WORDS` does, with the edit that BY_HAND names, and record the steps."""
+    times = record_steps()
+    edit = os.environ.get("BY_HAND")
+    applied = edit_models(EDITS[edit], times) if edit else {}
+
+    def write_record() -> None:
+        applies = not edit or any(applied.values())
+        Path(RECORD).write_text(json.dumps(times if applies else []))
+
+    if os.environ.get("RANK", "0") == "0":
+        atexit.register(write_record)
+    if words[0] == "-m":
+        sys.argv = words[1:]
+        runpy.run_module(words[1], run_name="__main__")
+    else:
+        sys.argv = words
+        runpy.run_path(words[0], run_name="__main__")
+
+
+def steady_step_s(times: Sequence[float]) -> float:
+    """Return the median pace of a few stretches of the run's second half.
+
+    Single steps would mislead where they differ, as PPO's do with and without a rollout.
+    """
+    later = times[len(times) // 2 :]
+    length = max(1, (len(later) - 1) // STRETCHES)
+    ends = later[::length]
+    return median(end - start for start, end in pairwise(ends)) / length
+
+
+def time_steps(
+    name: str, folder: Path, steps: int | None, edit: str = "", start: Sequence[str] = ()
+) -> float | str:
+    """Return the seconds of a step, or the reason why there is no such figure."""
+    os.environ["BY_HAND"] = edit
+    outcome = gallery.run(name, folder, [str(Path(__file__).resolve()), INSIDE, *start], steps)
+    if not outcome.finished:
+        print(f"{name} {edit}: {outcome.stderr[-1000:]}", file=sys.stderr)
+        return "fails"
+    times = json.loads((folder / RECORD).read_text())
+    return steady_step_s(times) if times else "does not apply"
+
+
+def time_tuned_steps(name: str, folder: Path, steps: int | None) -> float | str:
+    tuned = folder / f"{name}.tuned.yaml"
+    for _ in range(MOST_SEARCHES):
+        outcome = gallery.run(name, folder, ["-m", "autotune", "search", "-o", str(tuned)], steps)
+        print(outcome.stderr, file=sys.stderr)
+        if tuned.exists():
+            start = [*gallery.AUTOTUNE_RUN, "--tuned", str(tuned)]
+            return time_steps(name, folder, steps, start=start)
+    return "no tuned file"
+
+
+def measure(name: str, folder: Path, steps: int | None) -> list[str]:
+    """Return a program's cells. Those that need no measuring are left out."""
+    plain_s = time_steps(name, folder, steps)
+    if isinstance(plain_s, str):
+        return [plain_s]
+
+    def describe(step_s: float | str) -> str:
+        return step_s if isinstance(step_s, str) else f"{plain_s / step_s:.2f}x"
+
+    edited = [time_steps(name, folder, steps, edit) for edit in EDITS]
+    cells = [f"{plain_s * 1e3:.1f} ms", *map(describe, edited)]
+    best_s = min(step_s for step_s in (plain_s, *edited) if isinstance(step_s, float))
+    if plain_s / best_s < WORTHWHILE_GAIN:
+        return cells
+    tuned_s = time_tuned_steps(name, folder, steps)
+    cells.append(describe(tuned_s))
+    if isinstance(tuned_s, float):
+        cells.append(f"{best_s / tuned_s:.0%}")
+    return cells
+
+
+def main() -> None:
+    options = gallery.make_parser(__doc__).parse_args()
+    header = ["Program", "Step", *EDITS, "`autotune search`", "Of the best edit"]
+    gallery.print_header(header)
+    for name in options.names:
+        with tempfile.TemporaryDirectory() as folder:
+            cells = measure(name, Path(folder), options.steps)
+        gallery.print_row([f"`{name}`", *cells], len(header))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == [INSIDE]:
+        run_inside(sys.argv[2:])
+    else:
+        main()

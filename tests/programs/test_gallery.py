@@ -1,0 +1,60 @@
+"""Runs a few steps of each program in `benchmarks/programs`, with a model setting pinned.
+
+Plain `pytest` leaves this file out. Run it with `pytest tests/programs/test_gallery.py`.
+"""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+gallery = SimpleNamespace(
+    **runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gallery.py"))
+)
+
+pytestmark = [pytest.mark.gallery, pytest.mark.slow]
+
+STEPS = 12
+DIFFERENTIATE_TWICE = {"deepxde_pinn"}
+LIBRARIES = {
+    "accelerate_bert": ["accelerate", "transformers"],
+    "dcgan": [],
+    "ddp_cnn": [],
+    "deepxde_pinn": ["deepxde"],
+    "diffusers_ddpm": ["diffusers"],
+    "lightning_autoencoder": ["lightning"],
+    "peft_lora": ["peft"],
+    "pyg_gcn": ["torch_geometric"],
+    "sb3_ppo": ["stable_baselines3"],
+    "skorch_mlp": ["skorch"],
+    "timm_convnext": ["timm"],
+    "torchvision_resnet": ["torchvision"],
+    "transformers_trainer": ["accelerate", "transformers"],
+}
+
+
+def assert_reached_with_same_losses(name, folder, pin, tolerance):
+    plain = gallery.run(name, folder, steps=STEPS)
+    assert plain.finished, plain.stderr
+    tuned = gallery.run(name, folder, [*gallery.AUTOTUNE_RUN, "--set", pin], STEPS)
+    assert tuned.finished, tuned.stderr
+    assert tuned.losses == pytest.approx(plain.losses, rel=tolerance)
+    if name not in DIFFERENTIATE_TWICE:
+        assert tuned.reach and tuned.reach.percent > 0, tuned.stderr
+        assert pin.partition("=")[0] in tuned.reach.settings
+
+
+@pytest.mark.parametrize("name", gallery.NAMES)
+def test_channels_last_reaches_the_model_and_keeps_the_losses(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert_reached_with_same_losses(name, tmp_path, "channels_last=true", gallery.FLOAT32_TOLERANCE)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", gallery.NAMES)
+def test_bf16_reaches_the_model_on_a_gpu_and_keeps_the_losses(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("DDE_BACKEND", "pytorch")
+    for library in LIBRARIES[name]:
+        pytest.importorskip(library)
+    assert_reached_with_same_losses(name, tmp_path, "autocast=bf16", gallery.AUTOCAST_TOLERANCE)
