@@ -27,7 +27,7 @@ def main() -> None:
     training = DataLoader(make_images(32 * STEPS, patterns), batch_size=32, shuffle=True)
     validation = DataLoader(make_images(100, patterns), batch_size=32)
     model = resnet18(weights=None, num_classes=CLASSES).to(DEVICE)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, weight_decay=5e-4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=3e-5, momentum=0.9, weight_decay=5e-4)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
     criterion = nn.CrossEntropyLoss()
 
