@@ -92,8 +92,11 @@ def without_kernels(monkeypatch, recording_torch):
     AOTAutograd still makes the backward pass, and all that a model could notice is there.
     """
     from torch._dynamo.backends.debugging import aot_eager
+    from torch._inductor import config
 
-    monkeypatch.setattr(
-        "torch._inductor.compile", lambda graph, inputs, _: aot_eager(graph, inputs)
-    )
+    def compile_graph(graph, inputs, options):
+        with config.patch(options):
+            return aot_eager(graph, inputs)
+
+    monkeypatch.setattr("torch._inductor.compile", compile_graph)
     monkeypatch.setattr(support, "why_no_compiler", lambda device_type: "")

@@ -14,10 +14,17 @@ _FRAMES: Any = torch._C._dynamo.eval_frame
 dynamo_callback: Callable[[], Any] = getattr(_FRAMES, "get_eval_frame_callback", lambda: None)
 
 
-def hide_from_dynamo(function: Any) -> None:
+def hide_from_dynamo(function: Any, with_callees: bool = False) -> None:
     """Keep Dynamo from compiling a function on its own. It still follows calls through it."""
-    strategy = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT)
+    actions = _FRAMES._FrameAction
+    callees = actions.SKIP if with_callees else actions.DEFAULT
+    strategy = _FRAMES._FrameExecStrategy(actions.SKIP, callees)
     _FRAMES.set_code_exec_strategy(function.__code__, strategy)
+
+
+def backward_pass() -> int:
+    """Return the number of the backward pass that is running, or -1."""
+    return int(torch._C._current_graph_task_id())
 
 
 def is_transformed() -> bool:
@@ -29,7 +36,7 @@ def is_transformed() -> bool:
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._get_tracing_state()
-        or torch._C._current_graph_task_id() != -1
+        or backward_pass() != -1
         or torch._C._autograd._top_saved_tensors_default_hooks(True)
     )
 

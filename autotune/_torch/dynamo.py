@@ -160,6 +160,11 @@ def is_checkpoint(target: Any) -> bool:
     return getattr(target, "__name__", "") == "tag_activation_checkpoint"
 
 
+def reads_data(target: Any) -> bool:
+    """Return whether a node is a tensor's `.data`, in a form that Dynamo cannot read again."""
+    return getattr(target, "__name__", "") == "_get_data_attr"
+
+
 def has_checkpoint_context(body: torch.fx.GraphModule) -> bool:
     return "_checkpoint_context_fn" in body.meta
 

@@ -106,11 +106,17 @@ def _replacement_for(plain: Callable[..., Any]) -> Callable[..., Any]:
     """Return the new `__call__`. Dynamo reads it too, and must find nothing but `plain` in it."""
 
     def call(module: nn.Module, /, *arguments: Any, **named: Any) -> Any:
-        if is_compiling() or _attached.is_inside or calls.dynamo_callback() is not None:
+        if is_compiling():
             return plain(module, *arguments, **named)
-        return _attached.call_outermost(plain, module, arguments, named)
+        if calls.dynamo_callback() is not None:
+            if entry := _attached.entry_for_layer(module):
+                return entry(plain, (module, *arguments), named)
+        elif not _attached.is_inside:
+            return _attached.call_outermost(plain, module, arguments, named)
+        return plain(module, *arguments, **named)
 
     calls.hide_from_dynamo(call)
+    calls.hide_from_dynamo(Models.entry_for_layer, with_callees=True)
     return call
 
 
@@ -120,6 +126,8 @@ class Models:
         self._drop = drop
         self._plan = Plan()
         self._known: Any = WeakIdKeyDictionary()  # each module's Model, or None if it is none
+        self._layers: Any = WeakIdKeyDictionary()  # what `entry_for_layer` has found
+        self._running: Forward | None = None  # the engine, during a call through it
         self._coverages: dict[Hashable, Coverage] = defaultdict(Coverage)
         self.is_inside = False
         self._has_stepped = False
@@ -196,6 +204,19 @@ class Models:
             return self._through(engine, model, module, arguments, named)
         finally:
             self.is_inside = False
+
+    def entry_for_layer(self, module: nn.Module) -> Any:
+        """Return a way into Dynamo for one of torch's own layers, if it is called after a break.
+
+        A graph break inside a loop or a Sequential makes Dynamo give up that whole function. It
+        goes on with the user's modules that are called from there, but never with torch's.
+        """
+        if self._running is None or not type(module).__module__.startswith("torch.nn."):
+            return None
+        if module not in self._layers:
+            shapes = [weight.shape for weight in module.parameters()]
+            self._layers[module] = shapes and self._running.entry_within((type(module), *shapes))
+        return self._layers[module] if self._clock.is_trainer() else None
 
     def _model_of(self, module: nn.Module) -> Model | None:
         found: Model | None = self._known.get(module)
@@ -278,9 +299,11 @@ class Models:
         preparing_s = engine.preparing_s
         has_gradients = torch.is_grad_enabled()
         is_training = has_gradients and module.training
+        self._running = engine
         try:
             return engine.call((model, has_gradients), module, arguments, named, is_training)
         finally:
+            self._running = None
             self._clock.own_s += engine.preparing_s - preparing_s
             coverage.reached += engine.served > served
             coverage.compiled += engine.compiled > compiled

@@ -1,7 +1,15 @@
 """Any model gets its settings through its own call, and trains as it would without them."""
 
+import copy
+import pickle
+
 import pytest
 import scripts
+import torch
+from torch import nn
+
+from autotune.probes.script import reach
+from autotune.runtime.forward import isolated
 
 pytestmark = pytest.mark.usefixtures("recording_torch")
 
@@ -84,6 +92,17 @@ def body(self, x):
 """,
         0.8,
     ),
+    "a graph break inside a Sequential": (
+        """
+class Logs(nn.Module):
+    def forward(self, x):
+        print(end="")
+        return x
+net = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 8), Logs(), nn.Tanh(), nn.Linear(8, 1))
+net.to(device).seen, net.count = [], 0
+""",
+        0.8,
+    ),
     "changing sizes": (
         """
 def batches():
@@ -97,7 +116,8 @@ def batches():
     ),
     "a head that the loss takes now and then": (
         TWO_HEADS.replace("* 0).sqrt()", ")")
-        + "def loss_of(out, y, n): return F.mse_loss(out[0], y) + (out[1].mean() if n % 9 == 8 else 0)",
+        + "def loss_of(out, y, n):\n"
+        + "    return F.mse_loss(out[0], y) + (out[1].mean() if n % 9 == 8 else 0)",
         0.8,
     ),
     "a late hook on a result that another is made from": (
@@ -333,3 +353,163 @@ def test_a_model_trains_the_same(name, way, capfd, caplog, recwarn):
 def test_inductors_kernels_train_the_same(name):
     seams, _ = train(SHAPES[name][0], {"compile": "default"})
     assert seams.coverage.compiled >= 17
+
+
+def test_a_compiled_part_with_a_wrong_gradient_is_refused_and_the_layout_stays(
+    without_kernels, monkeypatch
+):
+    backward = isolated._Call.backward
+
+    def too_large(call, given):
+        scale = 1.5 if call.part.fast else 1
+        return [each if each is None else scale * each for each in backward(call, given)]
+
+    monkeypatch.setattr(isolated._Call, "backward", too_large)
+    seams, _ = train("", {"compile": "default", "channels_last": True})
+    assert list(seams.dropped) == ["compile"] and "gradient" in seams.dropped["compile"]
+    assert seams.coverage.reached > 17 and not seams.coverage.compiled
+
+
+def test_a_layout_that_changes_the_result_is_refused_and_the_compiler_stays(without_kernels):
+    reads_memory = """
+def body(self, x):
+    hidden = self.conv(x.view(-1, 2, 3, 1).expand(-1, -1, -1, 4))
+    return self.head(hidden.as_strided((len(x), 48), (48, 1)))
+"""
+    seams, _ = train(reads_memory, {"compile": "default", "channels_last": True})
+    assert list(seams.dropped) == ["channels_last"] and seams.coverage.compiled > 17
+
+
+def test_the_convolutions_really_run_in_channels_last():
+    with (
+        torch.profiler.profile(record_shapes=True) as profile,
+        scripts.attached(channels_last=True),
+    ):
+        scripts.run(PARTS + LOOP, device="cpu")
+    with torch.profiler.profile(record_shapes=True) as plain:
+        scripts.run(PARTS + LOOP, device="cpu")
+
+    def copies_of_the_weight(found):
+        copies = (event for event in found.events() if event.name == "aten::_to_copy")
+        return sum(event.input_shapes[0] == [4, 2, 3, 3] for event in copies)
+
+    assert copies_of_the_weight(profile) > 20 > copies_of_the_weight(plain)
+
+
+def test_copies_and_saved_files_are_the_scripts_own(way, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    changes, device = way
+    text = """
+net = nn.Sequential(nn.Unflatten(1, (6, 1, 1)), nn.Conv2d(6, 4, 3, padding=1), nn.Flatten())
+net = nn.Sequential(net, nn.Linear(4, 1)).to(device)
+keys = set(vars(net))
+opt = torch.optim.Adam(net.parameters())
+for x, y in loader:
+    F.mse_loss(net(x.to(device)), y.to(device)).backward()
+    opt.step()
+"""
+    with scripts.attached(**changes) as seams:
+        scope = scripts.run(text, device=device)
+        net, x = scope["net"], scope["X"].to(device)
+        assert seams.models.coverage.reached > 6 and set(vars(net)) == scope["keys"]
+        assert b"autotune" not in pickle.dumps(net)
+        safetensors.save_file(net.state_dict(), tmp_path / "weights.safetensors")
+        twin = copy.deepcopy(net)
+        nn.init.zeros_(twin[1].weight), nn.init.zeros_(twin[1].bias)
+        for _ in range(5):
+            assert not twin(x).any() and net(x).all()
+    assert nn.Module.__call__.__code__.co_filename == nn.modules.module.__file__
+
+
+def test_an_invalid_label_raises_its_own_error(without_kernels):
+    text = """
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(4, 3)
+    def forward(self, words):
+        return self.table(words).tanh().sum()
+net = Classifier()
+for n in range(8):
+    net(torch.tensor([0, 1 if n < 7 else -1])).backward()
+"""
+    with scripts.attached(compile="default") as seams, pytest.raises(IndexError):
+        try:
+            scripts.run(text)
+        finally:
+            assert seams.models.coverage.compiled > 3
+
+
+def test_a_model_that_is_differentiated_twice_is_named_and_never_compiled(without_kernels):
+    text = """
+def loss_of(out, y, n):
+    (slope,) = torch.autograd.grad(out.sum(), net.conv.weight, create_graph=True)
+    return F.mse_loss(out, y) + 0.01 * slope.square().mean()
+"""
+    seams, _ = train(text, {"compile": "default"})
+    (line,) = reach.out_of_reach(seams)
+    assert "is differentiated twice" in line and "script.py" in line
+    assert "twice" in reach.idle_settings(seams, {"compile": "default"}, seams.coverage)["compile"]
+
+
+def test_a_model_that_the_script_compiles_is_left_to_it():
+    text = """
+graphs = []
+inner = net
+net = torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+"""
+    seams, ours = train(text, {"channels_last": True})
+    assert len(ours["graphs"]) == 1 and not seams.coverage.reached
+    assert "compiles it itself" in reach.out_of_reach(seams)[0]
+
+
+def test_an_epochs_short_last_batch_gets_no_graph_of_its_own(without_kernels):
+    text = "loader = DataLoader(TensorDataset(X[:90], Y[:90]), 8)"
+    seams, _ = train(text, {"compile": "default"})
+    assert sum(seams.models.engine._graphs.values()) == 1 and seams.coverage.compiled == 20
+
+
+@pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
+def test_the_layout_stays_where_the_step_cannot_be_replayed(double):
+    text = """
+def body(self, x):
+    print(end="")
+    return self.head(self.features(x))
+"""
+    loop = LOOP.replace("differentiate(loss, n)", "loss.backward()")
+    changes = {"cuda_graph": True, "channels_last": True}
+    with scripts.attached(**changes) as seams:
+        ours = scripts.run(PARTS + text + loop, outlined=True, device="cpu")
+        coverage = seams.models.coverage
+        assert list(reach.idle_settings(seams, changes, coverage)) == ["cuda_graph"]
+    assert coverage.reached > 15 and not coverage.replayed
+    scripts.assert_alike(ours, scripts.run(PARTS + text + loop, device="cpu"))
+
+
+def test_lines_that_leave_the_model_out_are_not_replayed(double):
+    text = """
+    for x, y in loader:
+        out = net(x)
+        while out.isnan().any():
+            pass
+        loss = F.mse_loss(out, y)
+        loss.backward()
+    """
+    with scripts.attached(cuda_graph=True) as seams:
+        scripts.run(text, outlined=True)
+        assert not seams.steps.found and not seams.steps.replays
+
+
+def test_a_replay_that_serves_few_steps_is_not_counted_as_compiling(double):
+    text = """
+    for n in range(60):
+        size = 8 if n % 6 == 0 else 9 + n
+        x, y = X[:size], Y[:size]
+        loss = F.mse_loss(net(x), y)
+        loss.backward()
+    """
+    with scripts.attached(cuda_graph=True) as seams:
+        scripts.run(text, outlined=True)
+        coverage = seams.models.coverage
+        idle = reach.idle_settings(seams, {"cuda_graph": True}, coverage)
+    assert coverage.replayed and "calls were replayed" in idle["cuda_graph"]

@@ -10,7 +10,6 @@ from torch.fx import GraphModule
 from autotune import _torch
 from autotune._torch import calls
 from autotune.errors import Cause
-from autotune.runtime import guest
 from autotune.runtime.capture import refusals, room
 from autotune.runtime.capture.refusals import DIFFERS, Mismatch, Unrecordable
 from autotune.runtime.capture.variant import Variant, has_convolutions, own_precision
@@ -18,6 +17,7 @@ from autotune.runtime.forward import kernels
 from autotune.runtime.forward.isolated import Function, Isolated
 from autotune.runtime.forward.parts import Parts, needs_gradient
 from autotune.runtime.forward.plan import Plan
+from autotune.runtime.forward.watch import sources
 from autotune.runtime.numerics import Comparison, Run
 
 
@@ -170,6 +170,7 @@ class Candidate:
                     self._device,
                     trained=_positions(graph.graph.find_nodes(op="placeholder")),
                     differentiable=_positions(refusals.outputs(graph)),
+                    sources=sources(graph, graph.graph.find_nodes(op="placeholder")),
                     draws=comparison.draws,
                 )
         changed = {calls.storage_of(inputs[index]) for index in comparison.written}
@@ -201,9 +202,10 @@ class Candidate:
             return
         try:
             part.fast = kernels.Kernels(graph, part, part.leaves(inputs), self._plan.compile)
+        except Unrecordable as refusal:
+            self.not_compiled = refusal.reason
         except Exception as error:
-            guest.reraise_signal(error)
-            refusal = refusals.from_failure(error)
-            if refusal.reason.cause is Cause.NO_COMPILER:
-                raise refusal from None
-            self.not_compiled = f"the compiler failed: {refusal.reason}"
+            failure = refusals.from_failure(error)
+            if failure.reason.cause is Cause.NO_COMPILER:
+                raise failure from None
+            self.not_compiled = f"the compiler failed: {failure.reason}"

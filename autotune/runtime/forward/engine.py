@@ -71,6 +71,7 @@ class Forward:
         self._on_refusal = on_refusal
         self._compile = dynamo.with_graph_breaks(self._backend, self._read)
         self._entries: dict[Hashable, Any] = {}
+        self._inner_entries: dict[Hashable, Any] = {}
         self._graphs: Counter[types.CodeType] = Counter()
         self._reading: Any = None
         self._effects: list[tuple[str, LossCheck, Effect]] = []
@@ -87,6 +88,12 @@ class Forward:
             self._entries[key] = self._compile(dynamo.own_copy(_entry))
         self.current = self.plan if is_training else self.plan.in_own_precision()
         return self._entries[key](function, arguments, named)
+
+    def entry_within(self, key: Hashable) -> Any:
+        """Return a function `(function, arguments, named)` that Dynamo reads, within a call."""
+        if key not in self._inner_entries:
+            self._inner_entries[key] = dynamo.own_copy(_entry)
+        return self._inner_entries[key]
 
     def refuse(self, setting: str, reason: Reason) -> None:
         self.plan = self.plan.without(setting)

@@ -69,6 +69,9 @@ class CheckedGraph:
         if watch.differentiates_twice and set(plan.settings) - off - {"channels_last"}:
             self._rule_out([*PRECISIONS, "compile"], "is differentiated twice")
             off |= self._ruled_out
+        if watch.has_separate_passes and plan.compile != "none" and "compile" not in off:
+            self._rule_out(["compile"], "has results with backward passes of their own")
+            off.add("compile")
         if 1 < self._calls < self._compiles_from:
             off.add("compile")
         return plan.without(*off) if off else plan

@@ -5,6 +5,7 @@ the same random numbers: `create_graph`, or a gradient for results that had none
 code would raise there, or give zeros to a weight that eager PyTorch leaves without a gradient.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -43,12 +44,15 @@ class Isolated:
     device: torch.device
     trained: list[int]  # the inputs that need a gradient
     differentiable: list[int]  # and the results
+    sources: dict[int, set[int]]  # for each result, the inputs that it is made from
     written: list[int] = field(default_factory=list)
     draws: bool = True
     fast: Function | None = None
     used: frozenset[int] = frozenset()
     calls: int = 0
     misses: int = 0  # calls that `fast` did not serve to the end
+    # Calls whose other results may still get a backward pass of their own, until the next call.
+    unfinished: list["_Call"] = field(default_factory=list)
 
     def leaves(self, inputs: Sequence[Any]) -> list[Any]:
         leaves = list(inputs)
@@ -58,6 +62,7 @@ class Isolated:
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         self.calls += 1
+        self.unfinished.clear()
         call = _Call(self, inputs)
         leaves = self.leaves(inputs)
         with self.variant.products():
@@ -124,8 +129,9 @@ class _Call:
 
     def _anew(self, given: dict[int, Tensor]) -> Sequence[Tensor | None]:
         part = self.part
-        pairs = enumerate(zip(self._versions, self._current_versions()))
-        if any(was != now and index not in part.written for index, (was, now) in pairs):
+        versions = self._current_versions()
+        read = set().union(*map(part.sources.__getitem__, given)) - set(part.written)
+        if any(versions[index] != self._versions[index] for index in read):
             raise RuntimeError(_CHANGED)
         creates_graph = torch.is_grad_enabled()
         autocast = torch.autocast(*self._autocast, cache_enabled=False)
@@ -153,7 +159,7 @@ class _Joined(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, made: tuple[_Call, Sequence[Any]], *trained: Tensor) -> Any:
         call, results = made
-        context.call = call
+        context.call = lambda: call
         context.set_materialize_grads(False)
         results = tuple(each.detach() if isinstance(each, Tensor) else each for each in results)
         others = (each for i, each in enumerate(results) if i not in call.part.differentiable)
@@ -162,11 +168,13 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *incoming: Tensor | None) -> Any:
-        call = context.call
+        call = context.call()
         if call is None:
             raise RuntimeError(_FREED)
-        if not calls.retains_graph():
-            context.call = None  # the script may keep its loss for long
         given = {index: each for index, each in enumerate(incoming) if each is not None}
+        if not calls.retains_graph():
+            context.call = weakref.ref(call)  # the script may keep its loss for long
+            if len(given) < len(call.part.differentiable):
+                call.part.unfinished.append(call)
         gradients = call.backward(given) if given else [None] * len(call.part.trained)
         return None, *gradients

@@ -34,6 +34,12 @@ def is_worth_compiling(graph: GraphModule) -> bool:
 def _prepared(graph: GraphModule, part: Isolated) -> GraphModule:
     """Return the graph as the variant, with its unused results detached and its values checked."""
     module = part.variant.rewrite(graph, part.device)
+    examples = examples_of(graph)
+    for node in module.graph.nodes:
+        if dynamo.reads_data(node.target):
+            if any(isinstance(examples[index], nn.Parameter) for index in part.written):
+                raise refusals.Unrecordable("it changes weights through `.data`")
+            node.target = torch.detach
     output: Any = module.graph.output_node()
     results = list(output.args[0])
     with module.graph.inserting_before(output):

@@ -54,7 +54,7 @@ def _refuse(node: Node, fact: str) -> Unrecordable:
 
 
 def runnable(module: GraphModule, inputs: list[Any]) -> GraphModule:
-    """Return a graph that does what its lines do when it runs uncompiled, or raise `Unrecordable`."""
+    """Return a graph that, uncompiled, does what its lines do, or raise `Unrecordable`."""
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs):
         if isinstance(given, Tensor) and type(given) not in (Tensor, nn.Parameter):
             user = next(iter(node.users), node)

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from autotune._torch import calls
 from autotune.runtime.capture import refusals
 
 
-def _sources(module: GraphModule) -> dict[int, set[int]]:
-    """Return, for each result, the other results that it is computed from."""
-    results = refusals.outputs(module)
+def sources(module: GraphModule, among: Sequence[Node]) -> dict[int, set[int]]:
+    """Return, for each result, the positions `among` some nodes of those that it is made from."""
+    places = {node: index for index, node in enumerate(among)}
     above: dict[Node, set[int]] = {}
     for node in module.graph.nodes:
         inputs = node.all_input_nodes
-        direct = {index for index, result in enumerate(results) if result in inputs}
+        direct = {places[each] for each in inputs if each in places}
         above[node] = direct.union(*(above[each] for each in inputs))
-    return {index: above[result] for index, result in enumerate(results)}
+    return {index: above[result] for index, result in enumerate(refusals.outputs(module))}
 
 
 @dataclass
@@ -67,9 +68,10 @@ class Watch:
     """Hooks on the results of one graph, for calls that run as written."""
 
     def __init__(self, module: GraphModule) -> None:
-        self._sources = _sources(module)
+        self._sources = sources(module, refusals.outputs(module))
         self.used: set[int] = set()  # the results that have had a gradient
         self.differentiates_twice = False
+        self.has_separate_passes = False  # for different results of one call
         self.unanswered = 0  # calls since the latest gradient
 
     def add(self, results: Sequence[Any], errors: Sequence[Any], on_effect: Any) -> None:
@@ -77,12 +79,15 @@ class Watch:
         self.unanswered += 1
         effect = Effect(self._sources)
         waiting = dict(enumerate(errors))
+        first_pass: dict[int, int] = {}  # by result
 
         def see(index: int, gradient: Tensor | None) -> None:
             if gradient is None:
                 return
             self.used.add(index)
             self.unanswered = 0
+            first_pass.setdefault(index, calls.backward_pass())
+            self.has_separate_passes |= len(set(first_pass.values())) > 1
             self.differentiates_twice |= torch.is_grad_enabled()
             if (error := waiting.pop(index, None)) is not None:
                 products = (gradient.detach().to_dense().conj() * error.to(gradient.device)).real

@@ -53,8 +53,16 @@ class ThroughTheModelsCall:
         return self._train(batch)
 
     @property
+    def problem(self):
+        return str(self._seams.dropped)
+
+    @property
     def compiled_runs(self):
         return self._seams.models.coverage.compiled
+
+
+def is_models_call():
+    return isinstance(autotune.make_step, functools.partial)
 
 
 @pytest.fixture(params=RECORDERS)
@@ -64,7 +72,7 @@ def replayer(request):
 
 @pytest.fixture(params=[*RECORDERS, "make_step_default", "models_call"])
 def recorder(request, monkeypatch):
-    """The recorders, and `compile: default` through both of its doors."""
+    """The recorders, and `compile: default` in both doors."""
     if request.param not in ("make_step_default", "models_call"):
         yield recorder_settings(request)
         return
@@ -295,7 +303,9 @@ def test_seeding_inside_the_step_is_kept(recorder):
 
 def test_recording_adds_no_update_to_a_teacher(recorder):
     same_training(
-        ema_script(lambda old, new: old.data.mul_(0.95).add_(new.data, alpha=0.05)), recorder
+        ema_script(lambda old, new: old.data.mul_(0.95).add_(new.data, alpha=0.05)),
+        recorder,
+        compiles=is_models_call(),
     )
 
 
@@ -436,13 +446,17 @@ RUN_AS_WRITTEN = {
     "reentrant_checkpoint",
     "seeded_from_the_batch",
 }
+# By `make_step`, which has Dynamo read the whole step. The model's call reaches them all.
+NOT_COMPILED = {"counter", "popping", "reentrant_checkpoint", "weights_clipped_in_the_step"}
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_python_state_and_side_effects(recorder, name, monkeypatch):
     monkeypatch.setenv("LOSS_WEIGHT", "1")
     is_copied = recorder.on_cuda and name == "array_changed_in_place"
-    same_training(SCRIPTS[name], recorder, replays=name not in RUN_AS_WRITTEN and not is_copied)
+    replays = name not in RUN_AS_WRITTEN and not is_copied
+    compiles = name not in NOT_COMPILED or is_models_call()
+    same_training(SCRIPTS[name], recorder, replays=replays, compiles=compiles)
 
 
 CHANGES = {
@@ -487,8 +501,8 @@ def test_an_output_kept_on_the_model_has_a_backward_pass_of_its_own(recorder):
             own.step()
         return model
 
-    (step,) = same_training(script, recorder)
-    assert (step.replay.replays if recorder.is_replayed else step.compiled_runs) > 16
+    (train,) = same_training(script, recorder, compiles=is_models_call())
+    assert not recorder.is_replayed or train.replay.replays > 16
 
 
 def test_a_fresh_generator_and_the_clock_are_never_frozen(recorder):
