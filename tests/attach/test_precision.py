@@ -23,7 +23,7 @@ net.forward = lambda x: torch.autocast("cpu")(forward)(x).float()
 """
 RESNET = """
 import torchvision
-net = getattr(torchvision.models, name)(num_classes=2)
+net = torchvision.models.resnet18(num_classes=2)
 rate, criterion = 1e-3, F.cross_entropy
 def batch():
     y = torch.arange(8) % 2
@@ -57,7 +57,7 @@ def last_loss(scope):
 @pytest.mark.slow
 def test_a_resnet_gets_bf16_from_its_first_steps_and_learns_as_well():
     pytest.importorskip("torchvision")
-    given = {"name": "resnet18", "steps": 14}
+    given = {"steps": 14}
     with scripts.attached(autocast="bf16") as seams:
         ours = scripts.run(RESNET + TRAIN, **given)
         assert not seams.dropped and seams.models.coverage.reached >= 11
