@@ -28,7 +28,7 @@ from torch.optim import Optimizer
 
 WORTHWHILE_GAIN = 1.1
 STRETCHES = 5
-MOST_SEARCHES = 5  # A search that outlasts its program continues in the next one.
+SEARCH_LENGTHS = 20  # times a program's steps, so that it outlasts its search, which then stops it
 INSIDE = "--inside"
 RECORD = "steps.json"
 
@@ -148,13 +148,12 @@ def time_steps(
 
 def time_tuned_steps(name: str, folder: Path, steps: int | None) -> float | str:
     tuned = folder / f"{name}.tuned.yaml"
-    for _ in range(MOST_SEARCHES):
-        outcome = gallery.run(name, folder, ["-m", "autotune", "search", "-o", str(tuned)], steps)
-        print(outcome.stderr, file=sys.stderr)
-        if tuned.exists():
-            start = [*gallery.AUTOTUNE_RUN, "--tuned", str(tuned)]
-            return time_steps(name, folder, steps, start=start)
-    return "no tuned file"
+    search = ["-m", "autotune", "search", "--budget", "1m", "-o", str(tuned)]
+    outcome = gallery.run(name, folder, search, SEARCH_LENGTHS * (steps or gallery.own_steps(name)))
+    print(outcome.stdout, outcome.stderr, file=sys.stderr)
+    if not tuned.exists():
+        return "no tuned file"
+    return time_steps(name, folder, steps, start=[*gallery.AUTOTUNE_RUN, "--tuned", str(tuned)])
 
 
 def measure(name: str, folder: Path, steps: int | None) -> list[str]:

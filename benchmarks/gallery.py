@@ -70,6 +70,13 @@ class Outcome:
         return ", ".join(_IN_FORCE.findall(self.stderr))
 
 
+def own_steps(name: str) -> int:
+    """Return the number of steps that a program trains for by default."""
+    found = re.search(r"^STEPS = .* (\d+)$", (PROGRAMS / f"{name}.py").read_text(), re.MULTILINE)
+    assert found
+    return int(found[1])
+
+
 def run(name: str, folder: Path, start: Sequence[str] = (), steps: int | None = None) -> Outcome:
     """Run a program in `folder`, with `start` between `python` and its path."""
     command = [sys.executable, *LAUNCHERS.get(name, ()), *start, str(PROGRAMS / f"{name}.py")]
