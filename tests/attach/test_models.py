@@ -1,7 +1,9 @@
 """Any model gets its settings through its own call, and trains as it would without them."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import scripts
@@ -9,7 +11,7 @@ import torch
 from torch import nn
 
 from autotune.probes.script import reach
-from autotune.runtime.forward import isolated
+from autotune.runtime.forward import isolated, parts
 
 pytestmark = pytest.mark.usefixtures("recording_torch")
 
@@ -112,6 +114,14 @@ def batches():
     ),
     "a head that the loss leaves out": (
         TWO_HEADS + "def loss_of(out, y, n): return F.mse_loss(out[0], y)",
+        0.8,
+    ),
+    "a late hook on a head that the loss leaves out": (
+        TWO_HEADS
+        + """
+def loss_of(out, y, n): return F.mse_loss(out[0], y)
+def before(n): n == 20 and net.other.weight.register_hook(lambda gradient: gradient * 2)
+""",
         0.8,
     ),
     "a head that the loss takes now and then": (
@@ -513,3 +523,29 @@ def test_a_replay_that_serves_few_steps_is_not_counted_as_compiling(double):
         coverage = seams.models.coverage
         idle = reach.idle_settings(seams, {"cuda_graph": True}, coverage)
     assert coverage.replayed and "calls were replayed" in idle["cuda_graph"]
+
+
+def test_a_model_that_the_script_drops_is_freed(way):
+    changes, device = way
+    with scripts.attached(**changes) as seams:
+        scope = scripts.run(PARTS + LOOP, device=device)
+        memory = weakref.ref(scope["net"].conv.weight.untyped_storage())
+        scope.clear()
+        gc.collect()
+        assert seams.models.coverage.reached and memory() is None
+
+
+def test_under_ddp_a_large_model_gives_its_gradients_in_several_parts(without_kernels, monkeypatch):
+    def parts_of_the_graph():
+        seams, _ = train("", {"compile": "default"})
+        return seams, made.pop()
+
+    made, make = [], parts.Parts.__init__
+    monkeypatch.setattr(parts, "_BUCKET_BYTES", 100)
+    monkeypatch.setattr(
+        parts.Parts, "__init__", lambda self, graph: make(self, graph) or made.append(self)
+    )
+    assert len(parts_of_the_graph()[1].graphs) == 1
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    seams, split = parts_of_the_graph()
+    assert len(split.graphs) > 1 and seams.coverage.compiled > 17

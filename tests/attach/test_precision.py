@@ -104,3 +104,13 @@ def test_a_model_that_casts_itself_keeps_its_own_precision():
     with scripts.attached(autocast="bf16") as seams:
         scripts.run(text)
     assert "its own precision" in seams.dropped["autocast"]
+
+
+def test_a_loop_that_never_calls_backward_keeps_its_precision():
+    text = """
+    for x, y in [*loader, *loader]:
+        torch.autograd.grad(F.mse_loss(net(x), y), list(net.parameters()))
+    """
+    with scripts.attached(autocast="bf16") as seams:
+        scripts.run(text)
+    assert "single loss" in seams.dropped["autocast"]

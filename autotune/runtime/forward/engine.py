@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule
 
-from autotune._torch import dynamo
+from autotune._torch import calls, dynamo
 from autotune.errors import Cause, Reason, ignoring_warnings
 from autotune.runtime import guest, source
 from autotune.runtime.capture import refusals
@@ -27,6 +27,7 @@ _MOST_GRAPHS = 12  # for one function
 # must be called so many times as often as the last before it is compiled.
 _USUAL_GRAPHS = 4
 _BACK_OFF = 4
+_MOST_PASSES = 16  # backward passes that may come before one whose loss is known
 
 
 def _entry(function: Any, arguments: Any, named: Any) -> Any:
@@ -75,6 +76,7 @@ class Forward:
         self._graphs: Counter[types.CodeType] = Counter()
         self._reading: Any = None
         self._effects: list[tuple[str, LossCheck, Effect]] = []
+        self._passes: set[int] = set()  # that brought those effects
 
     def call(
         self, key: Hashable, function: Any, arguments: Any, named: Any, is_training: bool = True
@@ -107,6 +109,9 @@ class Forward:
     def judge(self, setting: str, check: LossCheck, effect: Effect) -> None:
         """Hold what the running backward pass shows of a lower precision, until it has ended."""
         self._effects.append((setting, check, effect))
+        self._passes.add(calls.backward_pass())
+        if len(self._passes) > _MOST_PASSES:  # as where a script uses only `autograd.grad`
+            self.after_backward(None)
 
     def after_backward(self, loss: Any) -> None:
         """Judge a lower precision by the loss that has just been differentiated."""
@@ -114,9 +119,10 @@ class Forward:
             return
         found = self._effects
         self._effects = []
+        self._passes.clear()
         setting = found[0][0]
         if not (isinstance(loss, Tensor) and loss.numel() == 1):
-            problem = "`backward` starts from no single loss by which to judge it"
+            problem = "no `backward` starts from a single loss, by which to judge it"
             self.refuse(setting, Reason(problem, Cause.MISMATCH))
         elif loss.isfinite():
             change = loss_change([effect for *_, effect in found], float(loss.detach()))

@@ -64,6 +64,8 @@ class CheckedGraph:
         if plan.variant.precision:
             if self._is_half and self._trains:
                 raise Mismatch(plan.variant.precision_setting, OWN_PRECISION)
+            if self._calls.bit_count() == 1 and watch.used:  # ever more rarely, wait for one again
+                watch.unanswered = 0
             if not self._trains or watch.unanswered >= _MOST_UNANSWERED:
                 off.update(PRECISIONS)
         if watch.differentiates_twice and set(plan.settings) - off - {"channels_last"}:

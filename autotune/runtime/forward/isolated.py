@@ -60,9 +60,14 @@ class Isolated:
             leaves[index] = inputs[index].detach().requires_grad_()
         return leaves
 
+    def _has_hooks(self, inputs: Sequence[Any]) -> bool:
+        return _torch.have_gradient_hooks([inputs[index] for index in self.trained])
+
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         self.calls += 1
         self.unfinished.clear()
+        if self.fast and len(self.used) < len(self.differentiable) and self._has_hooks(inputs):
+            return self.eager(*inputs)  # autograd would call an unused tensor's hook with None
         call = _Call(self, inputs)
         leaves = self.leaves(inputs)
         with self.variant.products():
