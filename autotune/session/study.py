@@ -90,6 +90,7 @@ class Study:
         waits = self._options.mode == "run"
         if waits:
             self._answers.leader = lambda: self._search.best if self._search else None
+            self._answers.earlier_step_s = self._baseline_step_s
         trained_s = self._answers.trained_s if waits else lambda: math.inf
         training = Training(trained_s, self._answers.model_share)
         while not self.is_complete:
@@ -107,6 +108,10 @@ class Study:
                 if not resume:
                     raise
                 resume = False  # what was saved is damaged, or is of other pins
+
+    def _baseline_step_s(self) -> float:
+        assert self._search
+        return self._search.trials.space.facts.split.total_s
 
     def unpin(self, name: str, reason: str) -> None:
         job = self.context.job

@@ -92,7 +92,7 @@ print("finished")
     "broken",
     [
         "loaders.Loaders._find",
-        "loaders._Batches._note_start",
+        "loaders.Loaders.note_start",
         "steps.Steps._replayed",
         "clock.Clock._tick",
     ],

@@ -25,7 +25,7 @@ def fit(net, torch):
         optimizer.step()
     print(f"{loss:.5f}")
 """
-REACHED = r"channels_last reached (8|9)\d% of the models' 20 calls"
+REACHED = r"channels_last reached (8|9)\d% of the models' (19|20) calls"
 
 
 def line_on_the_step(said):

@@ -141,6 +141,6 @@ def same_training(script, settings, tolerance=1e-4, replays=True, compiles=True)
     torch.testing.assert_close(results[1], results[0], atol=tolerance, rtol=0, equal_nan=True)
     if replays is not None and settings.is_replayed:
         assert any(step.replay and step.replay.replays for step in steps) == replays
-    elif settings.compile == "default" and not settings.is_replayed:
+    elif compiles is not None and settings.compile == "default" and not settings.is_replayed:
         assert any(step.compiled_runs for step in steps) == compiles, steps[0].problem
     return steps

@@ -49,6 +49,7 @@ class Answers:
         self.trained_s: Callable[[], float] = lambda: math.inf
         self.on_survived: Callable[[], None] = lambda: None
         self.leader: Callable[[], Settings | None] = lambda: None  # if the job's time counts
+        self.earlier_step_s: Callable[[], float] = float  # the baseline's, in a resumed study
         self._lost_s = 0.0  # to trials, against running the leader throughout
         self.spent_s = 0.0  # on measuring
         self.timeline: Timeline | None = None
@@ -225,8 +226,10 @@ class Answers:
         return min(1.0, _PASSES_PER_BACKWARD * pace.backward_s / pace.total_s) if pace else 1.0
 
     def _affordable_s(self) -> float:
-        clock, plain = self._seams.clock, self._paces.get(self.baseline)
-        saved_s = max(0.0, clock.steps * plain.total_s - clock.step_s) if plain else 0.0
+        clock = self._seams.clock
+        pace = self._paces.get(self.baseline)
+        plain_s = pace.total_s if pace else self.earlier_step_s()
+        saved_s = max(0.0, clock.steps * plain_s - clock.step_s)
         return _LOST_AT_ONCE_S + _LOST_OF_TRAINED * clock.step_s + _LOST_OF_SAVED * saved_s
 
     def _time(self, probe: questions.Time) -> Steps[Timing | Failure]:

@@ -87,9 +87,9 @@ def check(recorder, layers, terms, changes, accumulate, fused):
             [0] if run.outside.grad is None else run.outside.grad,
         )
 
-    same_training(
-        script, recorder.replace(accumulate=accumulate, fused_optimizer=fused), 1e-3, replays=None
-    )
+    tuned = recorder.replace(accumulate=accumulate, fused_optimizer=fused)
+    compiles = None if "history" in terms else True  # Dynamo guards the length of that list
+    same_training(script, tuned, 1e-3, replays=None, compiles=compiles)
 
 
 @pytest.mark.slow
