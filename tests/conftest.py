@@ -29,7 +29,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu(what): needs what the simulated GPU lacks")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not (config.option.markexpr or config.option.keyword):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     for item in items:
         if not item.get_closest_marker("cuda"):
             continue

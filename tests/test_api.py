@@ -116,6 +116,7 @@ GUARDED = 'if __name__ == "__main__":\n    main()'
         ("spawn", GUARDED, False, "top level of a file"),
     ],
 )
+@pytest.mark.thorough
 def test_workers_are_offered_only_if_the_script_could_start_them(
     tmp_path, method, ending, in_file, words
 ):

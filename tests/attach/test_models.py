@@ -9,6 +9,7 @@ import pytest
 import scripts
 import torch
 from torch import nn
+from twins import THOROUGH
 
 from autotune.probes.script import reach
 from autotune.runtime.forward import isolated, parts
@@ -322,7 +323,11 @@ def before(n):
 
 
 @pytest.fixture(
-    params=["layout", "autograd", pytest.param("cuda", marks=pytest.mark.cuda)],
+    params=[
+        pytest.param("layout", marks=THOROUGH),
+        "autograd",
+        pytest.param("cuda", marks=pytest.mark.cuda),
+    ],
 )
 def way(request):
     """Settings, and the device. With `autograd`, only Inductor's own kernels are left out."""
@@ -359,6 +364,7 @@ def test_a_model_trains_the_same(name, way, capfd, caplog, recwarn):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["plain", "changing sizes", "a late gradient penalty"])
 def test_inductors_kernels_train_the_same(name):
     seams, _ = train(SHAPES[name][0], {"compile": "default"})

@@ -55,6 +55,7 @@ def last_loss(scope):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_resnet_gets_bf16_from_its_first_steps_and_learns_as_well():
     pytest.importorskip("torchvision")
     given = {"steps": 14}

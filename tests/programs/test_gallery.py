@@ -1,7 +1,4 @@
-"""Runs a few steps of each program in `benchmarks/programs`, with a model setting pinned.
-
-Plain `pytest` leaves this file out. Run it with `pytest tests/programs/test_gallery.py`.
-"""
+"""Runs a few steps of each program in `benchmarks/programs`, with a model setting pinned."""
 
 import runpy
 from pathlib import Path
@@ -13,7 +10,7 @@ gallery = SimpleNamespace(
     **runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gallery.py"))
 )
 
-pytestmark = [pytest.mark.gallery, pytest.mark.slow]
+pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 
 STEPS = 12
 DIFFERENTIATE_TWICE = {"deepxde_pinn"}

@@ -62,6 +62,7 @@ def finished(process):
     return out
 
 
+@pytest.mark.thorough
 def test_on_two_ranks_a_killed_trial_costs_only_that_trial(tmp_path):
     search = "{autocast: [none, bf16], batch_size: 8, num_workers: 0, keep_freed_memory: false, "
     search += "num_threads: 1, fused_optimizer: false}"

@@ -12,6 +12,7 @@ from torch import nn
 import autotune
 from autotune.errors import ignoring_warnings
 
+THOROUGH = [pytest.mark.slow, pytest.mark.thorough]
 RECORDERS = [
     pytest.param("traced", marks=pytest.mark.slow),
     "double",

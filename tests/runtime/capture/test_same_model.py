@@ -24,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 from twins import (
     RECORDERS,
+    THOROUGH,
     adam,
     data,
     follows,
@@ -46,6 +47,7 @@ class ThroughTheModelsCall:
 
     def __init__(self, stack, model, optimizer, settings, **options):
         changes = settings.changes_from(autotune.Settings())
+        stack.close()  # the seams of an earlier step
         self._seams = stack.enter_context(scripts.attached(**changes))
         self._train = plain_step(model, optimizer, settings, **options)
 
@@ -70,7 +72,9 @@ def replayer(request):
     return recorder_settings(request)
 
 
-@pytest.fixture(params=[*RECORDERS, "make_step_default", "models_call"])
+@pytest.fixture(
+    params=[*RECORDERS, pytest.param("make_step_default", marks=THOROUGH), "models_call"]
+)
 def recorder(request, monkeypatch):
     """The recorders, and `compile: default` in both doors."""
     if request.param not in ("make_step_default", "models_call"):
