@@ -27,8 +27,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 WORTHWHILE_GAIN = 1.1
+SHORTENING = 2  # of a program's own number of steps
 STRETCHES = 5
-SEARCH_LENGTHS = 20  # times a program's steps, so that it outlasts its search, which then stops it
+SEARCH_LENGTHS = 30  # times a program's steps, so that it outlasts its search, which then stops it
 INSIDE = "--inside"
 RECORD = "steps.json"
 
@@ -134,7 +135,7 @@ def steady_step_s(times: Sequence[float]) -> float:
 
 
 def time_steps(
-    name: str, folder: Path, steps: int | None, edit: str = "", start: Sequence[str] = ()
+    name: str, folder: Path, steps: int, edit: str = "", start: Sequence[str] = ()
 ) -> float | str:
     """Return the seconds of a step, or the reason why there is no such figure."""
     os.environ["BY_HAND"] = edit
@@ -146,17 +147,17 @@ def time_steps(
     return steady_step_s(times) if times else "does not apply"
 
 
-def time_tuned_steps(name: str, folder: Path, steps: int | None) -> float | str:
+def time_tuned_steps(name: str, folder: Path, steps: int) -> float | str:
     tuned = folder / f"{name}.tuned.yaml"
     search = ["-m", "autotune", "search", "--budget", "1m", "-o", str(tuned)]
-    outcome = gallery.run(name, folder, search, SEARCH_LENGTHS * (steps or gallery.own_steps(name)))
+    outcome = gallery.run(name, folder, search, SEARCH_LENGTHS * steps)
     print(outcome.stdout, outcome.stderr, file=sys.stderr)
     if not tuned.exists():
         return "no tuned file"
     return time_steps(name, folder, steps, start=[*gallery.AUTOTUNE_RUN, "--tuned", str(tuned)])
 
 
-def measure(name: str, folder: Path, steps: int | None) -> list[str]:
+def measure(name: str, folder: Path, steps: int) -> list[str]:
     """Return a program's cells. Those that need no measuring are left out."""
     plain_s = time_steps(name, folder, steps)
     if isinstance(plain_s, str):
@@ -183,7 +184,8 @@ def main() -> None:
     gallery.print_header(header)
     for name in options.names:
         with tempfile.TemporaryDirectory() as folder:
-            cells = measure(name, Path(folder), options.steps)
+            steps = options.steps or gallery.own_steps(name) // SHORTENING
+            cells = measure(name, Path(folder), steps)
         gallery.print_row([f"`{name}`", *cells], len(header))
 
 

@@ -2,8 +2,9 @@
 
     python benchmarks/gallery.py [NAME ...] [--steps N] [--set NAME=VALUE]...
 
-Each program starts in an empty folder with empty caches. `python` runs before and after the two
-runs of autotune, and its time is the mean. Times are whole runs, start-up included.
+Each program runs under `python`, and twice under `autotune run` with empty caches. Those times are
+whole runs, start-up included. Programs so short seldom repay a compilation, so a last run pins the
+model's settings, by default the compiler and channels-last, and shows what they reach.
 """
 
 import argparse
@@ -18,12 +19,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 
 PROGRAMS = Path(__file__).resolve().parent / "programs"
 NAMES = sorted(path.stem for path in PROGRAMS.glob("*.py"))
 LAUNCHERS = {"ddp_cnn": ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")}
 AUTOTUNE_RUN = ("-m", "autotune", "run")
+
+PINS = ("compile=default", "channels_last=true")
 
 FLOAT32_TOLERANCE = 0.01  # The programs' rates keep a change of rounding below this.
 AUTOCAST_TOLERANCE = 0.05
@@ -77,13 +79,19 @@ def own_steps(name: str) -> int:
     return int(found[1])
 
 
-def run(name: str, folder: Path, start: Sequence[str] = (), steps: int | None = None) -> Outcome:
+def run(
+    name: str,
+    folder: Path,
+    start: Sequence[str] = (),
+    steps: int | None = None,
+    own_caches: bool = False,
+) -> Outcome:
     """Run a program in `folder`, with `start` between `python` and its path."""
     command = [sys.executable, *LAUNCHERS.get(name, ()), *start, str(PROGRAMS / f"{name}.py")]
     if steps:
         command.append(str(steps))
-    cache = str(folder / "cache")
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "AUTOTUNE_CACHE_DIR": cache}
+    caches = ("TORCHINDUCTOR_CACHE_DIR", "AUTOTUNE_CACHE_DIR") if own_caches else ()
+    environment = os.environ | dict.fromkeys(caches, str(folder / "cache"))
     began = time.perf_counter()
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     return Outcome(done.returncode, time.perf_counter() - began, done.stdout, done.stderr)
@@ -101,38 +109,38 @@ def describe_losses(tuned: Sequence[Outcome], plain: Outcome) -> str:
     uses_autocast = any("autocast" in outcome.in_force for outcome in tuned)
     tolerance = AUTOCAST_TOLERANCE if uses_autocast else FLOAT32_TOLERANCE
     verdict = "yes" if difference <= tolerance else "**no**"
-    return f"{verdict}: {difference:.2%} of {tolerance:.0%} allowed"
+    return f"{verdict}, {difference:.2%}"
 
 
 def describe_reach(outcome: Outcome) -> str:
-    parts = [f"Not reached: {reason}" for reason in _NOT_REACHED.findall(outcome.stderr)]
-    if reach := outcome.reach:
-        parts.insert(0, f"{reach.settings}: {reach.percent:g}% of calls.")
-    return " ".join(parts) or "No model setting is in force."
+    for reason in _NOT_REACHED.findall(outcome.stderr):
+        print(f"Not reached: {reason}", file=sys.stderr)
+    reach = outcome.reach
+    return f"{reach.settings}: {reach.percent:g} %" if reach else "**nothing**"
 
 
 def measure(name: str, pins: Sequence[str], steps: int | None) -> list[str]:
     """Return a program's cells. Those after a failure are left out."""
-    tuned = [*AUTOTUNE_RUN, *(f"--set={pin}" for pin in pins)]
+    pinned = [*AUTOTUNE_RUN, *(f"--set={pin}" for pin in pins)]
     outcomes = []
-    with tempfile.TemporaryDirectory() as folder:
-        for start in ((), tuned, tuned, ()):
-            outcome = run(name, Path(folder), start, steps)
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as other:
+        runs = ((folder, ()), (folder, AUTOTUNE_RUN), (folder, AUTOTUNE_RUN), (other, pinned))
+        for where, start in runs:
+            outcome = run(name, Path(where), start, steps, own_caches=where == folder)
             if not outcome.finished:
                 print(outcome.stderr, file=sys.stderr)
                 runner = "autotune run" if start else "python"
                 return [f"**no**: status {outcome.status} under `{runner}`"]
             outcomes.append(outcome)
-    before, first, second, after = outcomes
-    plain_s = fmean((before.seconds, after.seconds))
+    plain, first, second, last = outcomes
     return [
         "yes",
-        describe_losses((first, second), before),
-        second.in_force or "none",
-        describe_reach(second),
-        f"{plain_s:.1f} s",
-        f"{plain_s / first.seconds:.2f}x",
-        f"{plain_s / second.seconds:.2f}x",
+        describe_losses((first, second, last), plain),
+        describe_reach(last),
+        f"{plain.seconds:.1f} s",
+        f"{plain.seconds / first.seconds:.2f}x",
+        f"{plain.seconds / second.seconds:.2f}x",
+        second.in_force or ("study unfinished" if "before the study" in second.stderr else "none"),
     ]
 
 
@@ -166,19 +174,20 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--set", action="append", default=[], dest="pins", metavar="NAME=VALUE")
     options = parser.parse_args()
+    pins = options.pins or PINS
     header = [
         "Program",
         "Finishes",
         "Same losses",
-        "Settings of the second `run`",
-        "Reached",
+        "Pinned: reached, of the calls",
         "`python`",
         "First `run`",
         "Second `run`",
+        "Its settings",
     ]
     print_header(header)
     for name in options.names:
-        print_row([f"`{name}`", *measure(name, options.pins, options.steps)], len(header))
+        print_row([f"`{name}`", *measure(name, pins, options.steps)], len(header))
 
 
 if __name__ == "__main__":

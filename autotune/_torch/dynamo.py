@@ -191,7 +191,9 @@ def inductor_compile(graph: Any, examples: list[Any], options: dict[str, Any]) -
     from torch._functorch import config
 
     # The backward pass of eager PyTorch runs outside the forward pass's autocast.
-    with repeatable_backward(), config.patch(backward_pass_autocast="off"):
+    # And a checkpoint's dropout draws from the global generator, and not from one of its own.
+    as_eager = config.patch(backward_pass_autocast="off", graphsafe_rng_functionalization=False)
+    with repeatable_backward(), as_eager:
         return _inductor.compile(graph, examples, options)
 
 
@@ -349,6 +351,7 @@ GROUP = Group(
         "torch._dynamo:config.trace_numpy",
         "torch._functorch.config:donated_buffer",
         "torch._functorch.config:backward_pass_autocast",
+        "torch._functorch.config:graphsafe_rng_functionalization",
         "torch.amp.autocast_mode:_enter_autocast",
         "torch.distributions:Distribution._validate_args",
     ),

@@ -129,27 +129,33 @@ def test_the_scripts_own_fp16_is_replayed_at_its_own_scale(given):
     assert count(replays_of(given + SCALED, cuda_graph=True)) > 30
 
 
-def test_tf32_reaches_only_the_recorded_step():
+@pytest.mark.parametrize("replayed", [False, True])
+def test_tf32_reaches_only_the_models_training(replayed):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no TF32")
     text = loop(*MOVED, setup="net.insert(2, nn.Linear(8, 8).to(device))")
-    with scripts.attached(tf32=True) as seams:
+    with scripts.attached(tf32=True, cuda_graph=replayed) as seams:
         ours = scripts.run(text, outlined=True, device="cuda")
-        assert count(seams.steps.replays) > 30 and not process.precision_is_chosen()
+        assert seams.models.coverage.reached > 30 and not process.precision_is_chosen()
+        assert bool(count(seams.steps.replays)) == replayed
     theirs = scripts.run(text, device="cuda")
     assert ours["log"] != theirs["log"]
     assert ours["log"] == pytest.approx(theirs["log"], rel=0.01)
 
 
-def test_tf32_is_refused_where_it_changes_the_loss(card):
+@pytest.mark.parametrize("replayed", [False, True])
+def test_tf32_is_refused_where_it_changes_the_loss(replayed, card):
     text = loop(
         "x, y = x.to(device), y.to(device)",
-        "loss = F.mse_loss(net((x + 5000) @ eye - 5000), y)",
-        setup="eye = torch.eye(6, device=device)",
+        "loss = F.mse_loss(net(x), y)",
+        setup="eye = torch.eye(6, device=device)\n"
+        "net.register_forward_pre_hook(lambda _, given: (given[0] + 5000) @ eye - 5000)",
     )
-    with pytest.warns(AutotuneWarning, match="did not give what eager PyTorch gives"):
-        (replay,) = replays_of(text, tf32=True)
-    assert replay.problem.cause is Cause.MISMATCH
+    with scripts.attached(tf32=True, cuda_graph=replayed) as seams:
+        ours = scripts.run(text, outlined=True, device="cuda")
+        assert list(seams.dropped) == ["tf32"] and seams.dropped["tf32"].cause is Cause.MISMATCH
+        assert bool(count(seams.steps.replays)) == replayed
+    scripts.assert_alike(ours, scripts.run(text, device="cuda"))
 
 
 def test_tf32_ends_when_the_script_chooses_its_own_precision():

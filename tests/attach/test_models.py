@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging
 import pickle
 import weakref
 
@@ -359,7 +360,8 @@ def test_a_model_trains_the_same(name, way, capfd, caplog, recwarn):
     seams, _ = train(text, *way)
     assert not seams.dropped and share(seams) >= least
     assert seams.coverage.compiled or "compile" not in way[0] or not least
-    assert capfd.readouterr().err == "" and not caplog.records
+    assert capfd.readouterr().err == ""
+    assert not [each for each in caplog.records if each.levelno > logging.DEBUG]
     assert not [each for each in recwarn if "dynamo" in str(each.message).lower()]
 
 

@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 
 STEPS = 12
 DIFFERENTIATE_TWICE = {"deepxde_pinn"}
+ON_A_GPU = {"ddp_cnn": pytest.mark.real_gpu("collectives")}
 LIBRARIES = {
     "accelerate_bert": ["accelerate", "transformers"],
     "dcgan": [],
@@ -49,9 +50,12 @@ def test_channels_last_reaches_the_model_and_keeps_the_losses(name, tmp_path, mo
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", gallery.NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=ON_A_GPU.get(name, ())) for name in gallery.NAMES]
+)
 def test_bf16_reaches_the_model_on_a_gpu_and_keeps_the_losses(name, tmp_path, monkeypatch):
     monkeypatch.setenv("DDE_BACKEND", "pytorch")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # or the Trainer would use DataParallel
     for library in LIBRARIES[name]:
         pytest.importorskip(library)
     assert_reached_with_same_losses(name, tmp_path, "autocast=bf16", gallery.AUTOCAST_TOLERANCE)

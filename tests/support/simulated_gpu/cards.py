@@ -80,7 +80,7 @@ def get_device_properties(device=None) -> SimpleNamespace:
 
 TORCH_CUDA = {
     "is_available": lambda: True,
-    "device_count": lambda: DEVICES,
+    "device_count": lambda: 1 if os.environ.get("CUDA_VISIBLE_DEVICES") == "0" else DEVICES,
     "init": lazy_init,
     "_lazy_init": lazy_init,
     "is_initialized": is_initialized,
