@@ -49,9 +49,10 @@ def _coverage(tuning: "Tuning", changes: dict[str, Any]) -> tuple[dict[str, Any]
     changes = {name: value for name, value in changes.items() if name not in idle}
     names = [name for name in Settings(**changes).changes_from(Settings()) if name in RECORDED]
     lines = [f"{NOT_REACHED}the model, by `{name}`: {reason}." for name, reason in idle.items()]
+    others = [line for line in tuning.not_reached() if not any(map(line.count, idle.values()))]
     if names and coverage.calls:
         lines += [reach.coverage_line(names, coverage), *reach.missed_calls(coverage)]
-    return changes, [*lines, *tuning.not_reached()]
+    return changes, [*lines, *others]
 
 
 class Session:

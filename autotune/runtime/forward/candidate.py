@@ -25,6 +25,11 @@ def _positions(nodes: Sequence[Any]) -> list[int]:
     return [index for index, node in enumerate(nodes) if needs_gradient(node)]
 
 
+def _frozen_weights(graph: GraphModule) -> list[int]:
+    examples = enumerate(kernels.examples_of(graph))
+    return [i for i, each in examples if isinstance(each, nn.Parameter) and not each.requires_grad]
+
+
 def start_comparison(
     reference: Run, inputs: Sequence[Any], trained: list[int], device: torch.device
 ) -> Comparison:
@@ -77,9 +82,10 @@ class Candidate:
         if lays_out or plan.compile != "none" or plan.variant.tf32:
             self._check(inputs)
 
-    @property
-    def is_compiled(self) -> bool:
-        return any(part.fast for part in self._isolated.values())
+    def on_compiled_run(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called whenever compiled code has run."""
+        for part in self._isolated.values():
+            part.on_fast_run = callback
 
     def misses_often(self, fewest: int, share: float) -> bool:
         """Return whether a compiled part has often had to run in eager PyTorch after all."""
@@ -170,6 +176,7 @@ class Candidate:
                     self._device,
                     trained=_positions(graph.graph.find_nodes(op="placeholder")),
                     differentiable=_positions(refusals.outputs(graph)),
+                    frozen=_frozen_weights(graph),
                     sources=sources(graph, graph.graph.find_nodes(op="placeholder")),
                     draws=comparison.draws,
                 )

@@ -97,6 +97,10 @@ class Forward:
             self._inner_entries[key] = dynamo.own_copy(_entry)
         return self._inner_entries[key]
 
+    def count_compiled_run(self) -> None:
+        self.served += 1
+        self.compiled += 1
+
     def refuse(self, setting: str, reason: Reason) -> None:
         self.plan = self.plan.without(setting)
         self.current = self.current.without(setting)

@@ -116,7 +116,9 @@ class CheckedGraph:
             watch.used.clear()
             watch.unanswered = 0
             if self._builds[plan] >= _MOST_BUILDS:
-                self._rule_out(["compile", "tf32"], "has a backward pass that keeps changing")
+                self._rule_out(
+                    ["compile", "tf32"], "keeps being used in ways that it was not compiled for"
+                )
             return None
         if candidate is None:
             is_known = watch.used or watch.unanswered >= _MOST_UNANSWERED
@@ -127,9 +129,8 @@ class CheckedGraph:
             candidate = self._build(plan, inputs)
         if check:
             check.count_step()
-        if plan.variant or candidate.is_compiled:
+        if plan.variant:
             self._engine.served += 1
-        self._engine.compiled += candidate.is_compiled
         return candidate.run
 
     def _build(self, plan: Plan, inputs: Sequence[Any]) -> Candidate:
@@ -142,6 +143,7 @@ class CheckedGraph:
             )
         if candidate.not_compiled:
             self._rule_out([], f"is not compiled, since {candidate.not_compiled}")
+        candidate.on_compiled_run(self._engine.count_compiled_run)
         self._candidates[plan] = candidate
         return candidate
 

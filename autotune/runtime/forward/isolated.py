@@ -44,10 +44,12 @@ class Isolated:
     device: torch.device
     trained: list[int]  # the inputs that need a gradient
     differentiable: list[int]  # and the results
+    frozen: list[int]  # the weights that need none
     sources: dict[int, set[int]]  # for each result, the inputs that it is made from
     written: list[int] = field(default_factory=list)
     draws: bool = True
     fast: Function | None = None
+    on_fast_run: Callable[[], None] = field(default=lambda: None)
     used: frozenset[int] = frozenset()
     calls: int = 0
     misses: int = 0  # calls that `fast` did not serve to the end
@@ -55,7 +57,10 @@ class Isolated:
     unfinished: list["_Call"] = field(default_factory=list)
 
     def leaves(self, inputs: Sequence[Any]) -> list[Any]:
+        """Return the inputs as plain tensors with no history, as they were in the check."""
         leaves = list(inputs)
+        for index in self.frozen:
+            leaves[index] = inputs[index].detach()
         for index in self.trained:
             leaves[index] = inputs[index].detach().requires_grad_()
         return leaves
@@ -77,6 +82,8 @@ class Isolated:
                 self.misses += 1
                 call.rewind()
                 return self.eager(*inputs)
+        if self.fast:
+            self.on_fast_run()
         if not self.differentiable:
             return results
         call.keep(leaves, results)
