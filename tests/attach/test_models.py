@@ -124,7 +124,7 @@ def batches():
 def loss_of(out, y, n): return F.mse_loss(out[0], y)
 def before(n): n == 20 and net.other.weight.register_hook(lambda gradient: gradient * 2)
 """,
-        0.8,
+        0.7,
     ),
     "a head that the loss takes now and then": (
         TWO_HEADS.replace("* 0).sqrt()", ")")

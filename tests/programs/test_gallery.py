@@ -14,7 +14,10 @@ pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 
 STEPS = 12
 DIFFERENTIATE_TWICE = {"deepxde_pinn"}
-ON_A_GPU = {"ddp_cnn": pytest.mark.real_gpu("collectives")}
+ON_A_GPU = {
+    "ddp_cnn": pytest.mark.real_gpu("collectives"),
+    **dict.fromkeys(("pyg_gcn", "skorch_mlp"), pytest.mark.real_gpu("CUDA version to report")),
+}
 LIBRARIES = {
     "accelerate_bert": ["accelerate", "transformers"],
     "dcgan": [],

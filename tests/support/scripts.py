@@ -1,7 +1,10 @@
 """Runs a script's text in this process: as written, or outlined and with the seams attached."""
 
 import ast
+import itertools
+import sys
 import textwrap
+import types
 from contextlib import contextmanager
 
 import torch
@@ -23,12 +26,20 @@ opt = torch.optim.Adam(net.parameters(), 0.01)
 loader = DataLoader(TensorDataset(X, Y), 8, shuffle=True)
 log = []
 """
+_numbers = itertools.count()
 
 
 def run(text, outlined=False, **given):
     tree = ast.parse(START + textwrap.dedent(text))
-    scope = {"__name__": "script", **given}
-    exec(compile(Outliner().visit(tree) if outlined else tree, "script.py", "exec"), scope)
+    # Dynamo imports the module of a function that it reads, and remembers it by its name.
+    module = types.ModuleType(f"script_{next(_numbers)}")
+    scope = vars(module)
+    scope.update(given)
+    sys.modules[module.__name__] = module
+    try:
+        exec(compile(Outliner().visit(tree) if outlined else tree, "script.py", "exec"), scope)
+    finally:
+        del sys.modules[module.__name__]
     return scope
 
 

@@ -81,12 +81,18 @@ def at(node: Node, fact: str, remedy: str, cause: Cause = Cause.UNRECORDABLE) ->
     return _refusal(lines_of(node), fact, remedy, cause)
 
 
-def from_dynamo(error: Exception) -> Unrecordable:
-    guest.reraise_signal(error)
+def of_dynamos_error(error: Exception) -> tuple[Lines, str]:
+    """Return the lines that Dynamo was reading, and its complaint in a few words."""
     stack = getattr(error, "real_stack", None) or ()
     lines = [(frame.filename, frame.lineno) for frame in reversed(stack)]
     what = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-    return _refusal(lines, f"cannot be recorded ({what:.120})", _MOVE_OUT)
+    return lines, what[:120]
+
+
+def from_dynamo(error: Exception) -> Unrecordable:
+    guest.reraise_signal(error)
+    lines, what = of_dynamos_error(error)
+    return _refusal(lines, f"cannot be recorded ({what})", _MOVE_OUT)
 
 
 def from_failure(error: Exception) -> Unrecordable:

@@ -166,7 +166,10 @@ class Forward:
         except dynamo.failure_type() as error:
             if isinstance(inner := getattr(error, "inner_exception", None), Unrecordable):
                 raise inner from None
-            raise refusals.from_dynamo(error) from None
+            guest.reraise_signal(error)
+            lines, what = refusals.of_dynamos_error(error)
+            where = source.blame(lines) or "its call"
+            raise Unrecordable(f"Dynamo could not read {where}: {what}") from None
 
     def _backend(self, module: GraphModule, inputs: list[Any]) -> CheckedGraph:
         code = self._reading
