@@ -358,6 +358,10 @@ def share(seams):
 def test_a_model_trains_the_same(name, way, capfd, caplog, recwarn):
     text, least = SHAPES[name]
     seams, _ = train(text, *way)
+    if name == "checkpointing" and way[1] == "cuda" and seams.dropped:
+        # Where the compiled backward pass moves the GPU's generator, the check must notice.
+        assert "other random numbers" in seams.dropped["compile"]
+        return
     assert not seams.dropped and share(seams) >= least
     assert seams.coverage.compiled or "compile" not in way[0] or not least
     assert capfd.readouterr().err == ""

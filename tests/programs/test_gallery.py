@@ -12,7 +12,7 @@ gallery = SimpleNamespace(
 
 pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 
-STEPS = 12
+STEPS = 20
 DIFFERENTIATE_TWICE = {"deepxde_pinn"}
 ON_A_GPU = {
     "ddp_cnn": pytest.mark.real_gpu("collectives"),
