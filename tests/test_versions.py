@@ -108,7 +108,11 @@ def test_a_safety_option_that_has_lost_its_effect_stops_recordings(monkeypatch):
 
 @pytest.mark.parametrize(
     ("version", "lost"),
-    [("2.6.0+cu124", set(RECORDED)), ("2.9.1", set(RECORDED)), ("2.10.0a0+git1", set())],
+    [
+        ("2.6.0+cu124", set(RECORDED)),
+        ("2.9.1", set(RECORDED)),
+        pytest.param("2.10.0a0+git1", set(), marks=records),
+    ],
 )
 def test_an_old_torch_loses_only_its_recordings(monkeypatch, version, lost):
     monkeypatch.setattr(torch, "__version__", version)
