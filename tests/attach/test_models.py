@@ -311,6 +311,16 @@ def loss_of(out, y, n): return F.mse_loss(out[0], y) + out[1].mean()
 """,
         0.8,
     ),
+    "its own lower precision": (
+        """
+def body(self, x):
+    features = self.features(x)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        rounded = F.linear(features.detach().sign(), torch.full((1, 48), 1.001, device=x.device))
+    return self.head(features) + 0.1 * rounded.float().sin()
+""",
+        0.8,
+    ),
     "torch.func": (
         """
 def before(n):

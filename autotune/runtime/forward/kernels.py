@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from autotune._torch import dynamo
 from autotune.runtime import guest, source
@@ -31,6 +31,38 @@ def is_worth_compiling(graph: GraphModule) -> bool:
     return count >= _FEWEST_OPERATIONS or bool(count and has_weights)
 
 
+def _under_autocast(function: Any, arguments_of_autocast: tuple[Any, ...]) -> Any:
+    def under_autocast(*arguments: Any, **named: Any) -> Any:
+        with torch.autocast(*arguments_of_autocast):
+            return function(*arguments, **named)
+
+    return under_autocast
+
+
+def _method(name: str) -> Any:
+    def method(owner: Any, *arguments: Any, **named: Any) -> Any:
+        return getattr(owner, name)(*arguments, **named)
+
+    return method
+
+
+def _cast_node_by_node(graph: Graph) -> None:
+    """Replace the nodes that open and close autocast, which torch 2.10 cannot read again."""
+    entered: list[Node] = []
+    for node in list(graph.nodes):
+        if dynamo.autocast_change(node) > 0:
+            entered.append(node)
+        elif dynamo.autocast_change(node) < 0:
+            graph.erase_node(node)
+            graph.erase_node(entered.pop())
+        elif entered and node.op in ("call_function", "call_method"):
+            function = _method(node.target) if node.op == "call_method" else node.target
+            for block in reversed(entered):
+                function = _under_autocast(function, tuple(block.args))
+            node.op = "call_function"
+            node.target = function
+
+
 def _prepared(graph: GraphModule, part: Isolated) -> GraphModule:
     """Return the graph as the variant, with its unused results detached and its values checked."""
     module = part.variant.rewrite(graph, part.device)
@@ -47,6 +79,7 @@ def _prepared(graph: GraphModule, part: Isolated) -> GraphModule:
             results[index] = module.graph.call_method("detach", (results[index],))
     output.args = (tuple(results),)
     value_checks.add_flag(module.graph, part.device)
+    _cast_node_by_node(module.graph)
     module.recompile()
     return module
 
