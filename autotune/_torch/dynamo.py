@@ -153,7 +153,7 @@ def with_graph_breaks(backend: Callable[..., Any], read: Reader) -> Callable[[An
     with _kept_validation():
         decorator: Any = torch._dynamo.optimize(backend)
     decorator.callback = _Callback(decorator.callback, read)
-    return decorator  # type: ignore[no-any-return]
+    return decorator
 
 
 def is_checkpoint(target: Any) -> bool:
@@ -208,7 +208,7 @@ def independent_sizes() -> Any:
     """Return a context in which two sizes that happen to be equal are not taken for one."""
     from torch.fx.experimental import _config
 
-    return _config.patch(use_duck_shape=False)
+    return _config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
 
 
 def own_copy(function: Any) -> Any:
