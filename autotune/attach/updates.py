@@ -49,11 +49,6 @@ class Updates:
             if getattr(vars(kind).get("step"), "hooked", False):
                 self._wrap(kind)
 
-    @property
-    def has_passed(self) -> bool:
-        """Whether a fused update has been compared with its optimizer's own, and agreed."""
-        return any(fused.has_passed for fused in self._fused.values())
-
     def why_not_fused(self) -> str:
         problems = map(optimizers.why_not_fused, self._clock.optimizers)
         return min(problems, key=len, default="the script has no optimizer")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from autotune import _torch
-from autotune.runtime import process
+from autotune.runtime.capture.rerun import SavedCall, differentiate
 
 _needs_gradient = attrgetter("requires_grad")
 
@@ -44,9 +44,8 @@ class Pending:
         self._scale: float | None = recording.scale  # by which they are multiplied already
         if attaches:
             self._hooks: dict[int, Any] = {}
-            self._before = {index: inputs[index].detach().clone() for index in recording.written}
-            device = self._device = inputs[recording.trained[0]].device
-            self._random = process.generator_states(device) if recording.draws else None
+            device = inputs[recording.trained[0]].device
+            self._saved = SavedCall(inputs, recording.written, recording.draws, device)
 
     def is_loss(self, tensor: Tensor) -> bool:
         """As the replay gave it, and not yet differentiated."""
@@ -56,10 +55,7 @@ class Pending:
 
     def undo(self) -> None:
         """After a replay that failed part of the way through."""
-        for index, before in self._before.items():
-            self._inputs[index].data.copy_(before)
-        if self._random:
-            process.set_generator_states(self._random, self._device)
+        self._saved.undo()
 
     def hand_over(self, borrowers: Container[int] = ()) -> None:
         """The tensors whose ids are in `borrowers` may get a gradient that is overwritten later."""
@@ -124,15 +120,8 @@ class Pending:
 
     def _outputs_anew(self) -> tuple[Sequence[Tensor], list[Tensor]]:
         """Run the graph again eagerly, with the same draws. Returns its results and its inputs."""
-        recording = self._recording
-        with torch.enable_grad(), process.same_generators(self._device), recording.precision():
-            # Aliases, so that the tensors' own hooks run once, when autograd reaches them.
-            inputs = [tensor.view_as(tensor) for tensor in self._inputs]
-            for index, before in self._before.items():
-                inputs[index] = before.clone().requires_grad_(self._inputs[index].requires_grad)
-            if self._random:
-                process.set_generator_states(self._random, self._device)
-            return recording.graph(*inputs), inputs
+        with self._recording.precision():
+            return self._saved.run_again(self._recording.graph, range(len(self._inputs)))
 
     def gradients_of_results(
         self, incoming: Sequence[Tensor | None], places: list[int], create_graph: bool
@@ -157,20 +146,11 @@ class Pending:
 
     def _recompute(self, given: dict[int, Tensor]) -> Sequence[Tensor | None]:
         """For any backward pass but the plain one."""
-        recording, higher_order = self._recording, torch.is_grad_enabled()
         outputs, inputs = self._outputs_anew()
         while self._hooks:
             index, hook = self._hooks.popitem()
             outputs[index].register_hook(hook)
-        trained = [index for index in recording.trained if inputs[index].requires_grad]
-        found = torch.autograd.grad(
-            [outputs[index] for index in given],
-            [inputs[index] for index in trained],
-            list(given.values()),
-            create_graph=higher_order,
-            allow_unused=True,
-        )
-        return list(map(dict(zip(trained, found)).get, recording.trained))
+        return differentiate(outputs, inputs, self._recording.trained, given)
 
 
 class _Attached(torch.autograd.Function):

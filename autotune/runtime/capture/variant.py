@@ -62,12 +62,14 @@ def _as_written(graph: Graph, node: Node, example: Any, dtype: bool, layout: boo
     return node
 
 
-def _without_autocast(function: Any, device: torch.device) -> Callable[..., Any]:
-    def uncast(*arguments: Any, **named: Any) -> Any:
-        with torch.autocast(device.type, enabled=False):
+def under_autocast(function: Any, *positional: Any, **options: Any) -> Callable[..., Any]:
+    """Return the function within `torch.autocast(*positional, **options)`, for Dynamo to read."""
+
+    def cast(*arguments: Any, **named: Any) -> Any:
+        with torch.autocast(*positional, **options):
             return function(*arguments, **named)
 
-    return uncast
+    return cast
 
 
 def _drops_attention(node: Node) -> bool:
@@ -140,7 +142,7 @@ class Variant:
             copy = graph.node_copy(node, ChainMap(changed, copies).__getitem__)
             copies[node] = copy
             if draws_by_type and _drops_attention(node):
-                copy.target = _without_autocast(node.target, device)
+                copy.target = under_autocast(node.target, device.type, enabled=False)
             is_retyped = any(isinstance(each, torch.dtype) for each in node.args)
             if self.channels_last and node.op == "call_method" and not is_retyped:
                 copy.target = _RESHAPES.get(node.target, node.target)
@@ -150,13 +152,7 @@ class Variant:
         """Return the function under this variant's autocast."""
         if self.autocast == "none":
             return function
-        dtype = DTYPES[self.autocast]
-
-        def under_autocast(*inputs: Any) -> Any:
-            with torch.autocast(device.type, dtype, cache_enabled=False):
-                return function(*inputs)
-
-        return under_autocast
+        return under_autocast(function, device.type, DTYPES[self.autocast], cache_enabled=False)
 
     def of(self, module: GraphModule, device: torch.device) -> Callable[..., Sequence[Tensor]]:
         """Return a function that runs the graph as this variant, but for `products`."""

@@ -17,7 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from autotune import _torch
 from autotune._torch import calls, dynamo
-from autotune.runtime import process
+from autotune.runtime.capture.rerun import SavedCall, differentiate
 from autotune.runtime.capture.variant import Variant
 
 Function = Callable[..., Sequence[Any]]
@@ -80,7 +80,7 @@ class Isolated:
                 results = (self.fast or self.eager)(*leaves)
             except Declined:
                 self.misses += 1
-                call.rewind()
+                call.saved.undo()
                 return self.eager(*inputs)
         if self.fast:
             self.on_fast_run()
@@ -97,14 +97,7 @@ class _Call:
     def __init__(self, part: Isolated, inputs: Sequence[Any]) -> None:
         self.part = part
         self._inputs = inputs
-        self._before = [inputs[index].detach().clone() for index in part.written]
-        self._generators = process.generator_states(part.device) if part.draws else None
-
-    def rewind(self) -> None:
-        for index, before in zip(self.part.written, self._before):
-            self._inputs[index].data.copy_(before)
-        if self._generators:
-            process.set_generator_states(self._generators, self.part.device)
+        self.saved = SavedCall(inputs, part.written, part.draws, part.device)
 
     def keep(self, leaves: list[Any], results: Sequence[Any]) -> None:
         part = self.part
@@ -145,26 +138,9 @@ class _Call:
         read = set().union(*map(part.sources.__getitem__, given)) - set(part.written)
         if any(versions[index] != self._versions[index] for index in read):
             raise RuntimeError(_CHANGED)
-        creates_graph = torch.is_grad_enabled()
-        autocast = torch.autocast(*self._autocast, cache_enabled=False)
-        with torch.enable_grad(), process.same_generators(part.device), autocast:
-            inputs = list(self._inputs)
-            for index in part.trained:  # aliases, so that the tensors' own hooks run only once
-                inputs[index] = inputs[index].view_as(inputs[index])
-            for index, before in zip(part.written, self._before):
-                inputs[index] = before.clone().requires_grad_(inputs[index].requires_grad)
-            if self._generators:
-                process.set_generator_states(self._generators, part.device)
-            results = part.eager(*inputs)
-        trained = [index for index in part.trained if inputs[index].requires_grad]
-        found = torch.autograd.grad(
-            [results[index] for index in given],
-            [inputs[index] for index in trained],
-            list(given.values()),
-            create_graph=creates_graph,
-            allow_unused=True,
-        )
-        return list(map(dict(zip(trained, found)).get, part.trained))
+        with torch.autocast(*self._autocast, cache_enabled=False):
+            results, inputs = self.saved.run_again(part.eager, part.trained)
+        return differentiate(results, inputs, part.trained, given)
 
 
 class _Joined(torch.autograd.Function):

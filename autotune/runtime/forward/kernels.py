@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from autotune._torch import dynamo
 from autotune.runtime import guest, source
 from autotune.runtime.capture import kernels, refusals, value_checks
+from autotune.runtime.capture.variant import under_autocast
 from autotune.runtime.forward.isolated import Declined, Isolated
 
 _FEWEST_OPERATIONS = 3  # with fewer, and no weights, there is nothing to fuse
@@ -29,14 +30,6 @@ def is_worth_compiling(graph: GraphModule) -> bool:
     count = sum(isinstance(refusals.value(node), Tensor) for node in operations)
     has_weights = any(isinstance(each, nn.Parameter) for each in examples_of(graph))
     return count >= _FEWEST_OPERATIONS or bool(count and has_weights)
-
-
-def _under_autocast(function: Any, arguments_of_autocast: tuple[Any, ...]) -> Any:
-    def under_autocast(*arguments: Any, **named: Any) -> Any:
-        with torch.autocast(*arguments_of_autocast):
-            return function(*arguments, **named)
-
-    return under_autocast
 
 
 def _method(name: str) -> Any:
@@ -58,7 +51,7 @@ def _cast_node_by_node(graph: Graph) -> None:
         elif entered and node.op in ("call_function", "call_method"):
             function = _method(node.target) if node.op == "call_method" else node.target
             for block in reversed(entered):
-                function = _under_autocast(function, tuple(block.args))
+                function = under_autocast(function, *block.args)
             node.op = "call_function"
             node.target = function
 
