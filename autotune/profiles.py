@@ -56,7 +56,6 @@ class CallSite:
         is_differentiated: Whether a backward pass has gone through its results.
     """
 
-    model: str
     stack: Stack
     rows: int
     calls: int

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
+from autotune import units
 from autotune.capabilities import LOOPS, Capabilities
 from autotune.errors import Cause
 from autotune.settings import Settings
@@ -160,7 +161,7 @@ class DataFacts:
         needed = 0 if self.in_tensors else rows * self.sample_bytes
         if self.no_cache or needed <= CACHE_ROOM * free_bytes:
             return self.no_cache
-        return f"it would take {needed / 2**30:.1f} GiB, and {free_bytes / 2**30:.1f} GiB are free"
+        return f"it would take {units.size(needed)}, and {units.size(free_bytes)} are free"
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from autotune.cli import BEGAN, script
 from autotune.errors import ConfigError, WorkloadError
 from autotune.machine import cache_folder
 from autotune.report.safe import printable
-from autotune.report.units import size
+from autotune.units import size
 
 app = typer.Typer(
     help="Find the fastest safe settings for a PyTorch training loop, by measuring them.",

@@ -10,20 +10,6 @@ MOST_GAIN = 10.0  # beyond it, what was too small to measure takes over
 NOTABLE = 0.1  # of the loop's time: a smaller part gets no finding for its speed alone
 
 
-def spell_time(seconds: float) -> str:
-    """Return a time in the unit that suits it."""
-    if seconds < 1e-4:
-        return f"{seconds * 1e6:.2g} µs"
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
-
-
-def spell_bytes(count: float) -> str:
-    """Return a size in the unit that suits it."""
-    if count >= 2**30:
-        return f"{count / 2**30:.1f} GiB"
-    return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 1024:.0f} KiB"
-
-
 @dataclass(frozen=True)
 class Case:
     """A profile, with the facts from an inspection of the same job.

@@ -5,6 +5,8 @@ import math
 from autotune.records import DataFacts, Facts, Split
 
 _SMALL_OPERATION_S = 60e-6  # Python and the dispatcher take no longer than this for one
+_USUAL_OPERATION_S = 8e-6
+_MOST_OVERHEAD = 0.9  # of a step's work
 _SMALL_KERNEL_S = 4e-6
 MOSTLY = 0.45  # of a step
 _NEGLIGIBLE = 0.02  # the loader's time over the step's
@@ -13,6 +15,13 @@ _FIXED_S = 1e-3  # the fixed cost of a step
 _TRAINER_S = 2e-3  # of a trainer
 _RANKS_S = 5e-3  # and of DistributedDataParallel
 _UPDATE_OPERATIONS = 7  # plain Adam's, for each tensor
+
+
+def overhead_s(operations: int, trained_tensors: int, device: str, work_s: float) -> float:
+    """Estimate the time that Python and the dispatcher take in a step that works for `work_s`."""
+    # On a GPU, an optimizer updates all of its tensors in a few launches by default.
+    updating = trained_tensors * (1 if device == "cuda" else _UPDATE_OPERATIONS)
+    return min((operations + updating) * _USUAL_OPERATION_S, _MOST_OVERHEAD * work_s)
 
 
 def is_overhead(facts: Facts, split: Split) -> bool:

@@ -1,6 +1,6 @@
 """Applies the rules to one profile, and words the headline, the table and the findings from it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import get_args
 
@@ -79,8 +79,8 @@ def _finding(match: Match) -> Finding:
     return Finding(match.cause, text, samples.share if samples else None, gain, match.is_automatic)
 
 
-def split_of(profile: Profile, batch_size: int, fixed_s: float) -> Split:
-    """Return a script's times for one step. `fixed_s` is an estimate of the step's overhead."""
+def split_of(profile: Profile, batch_size: int, overhead_s: Callable[[float], float]) -> Split:
+    """Return a script's times for one step. `overhead_s` estimates that part of its work."""
 
     def seconds(*phases: Phase) -> float:
         return profile.samples.in_phase(*phases).share * profile.step_s
@@ -92,7 +92,7 @@ def split_of(profile: Profile, batch_size: int, fixed_s: float) -> Split:
         step_s=step_s,
         total_s=profile.step_s,
         batch_size=batch_size,
-        fixed_s=min(fixed_s, 0.9 * step_s),
+        fixed_s=overhead_s(step_s),
         is_fixed_estimated=True,
     )
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from autotune.capabilities import SCRIPT
+from autotune.diagnosis import estimates
 from autotune.errors import Cause
 from autotune.hooks.install import TrainingHooks
 from autotune.hooks.module import Coverage
@@ -34,9 +35,6 @@ if TYPE_CHECKING:  # most runs take no profile
     from autotune.profiler.profiler import Profiler
     from autotune.profiles import Profile
 
-_OPERATION_S = 8e-6  # of Python's and the dispatcher's time
-_UPDATE_OPERATIONS = 7  # for each tensor, in plain Adam
-_MOST_OVERHEAD = 0.9  # of a step's work
 _PASSES_PER_BACKWARD = 1.7  # both passes, over the backward one
 _MOST_ATTEMPTS = 3  # at a measurement into which a new model or shape falls
 # A timing's window grows with the training so far, so that a short job is not spent on trials.
@@ -201,17 +199,14 @@ class ScriptHandlers:
             sample_s = max((facts.sample_s for facts in loader.facts.values()), default=0.0)
             loader_s = max(loader_s, sample_s * settings.batch_size / workers)
         is_replayed = settings.compile != "none" or settings.cuda_graph
-        fixed_s = None if is_replayed else min(self.overhead_s, _MOST_OVERHEAD * work_s)
+        fixed_s = None if is_replayed else self.overhead_s(work_s)
         size = settings.batch_size
         return Split(loader_s, 0.0, work_s, total_s, size, fixed_s, is_fixed_estimated=True)
 
-    @property
-    def overhead_s(self) -> float:
-        """An estimate of the time that Python and the dispatcher take in one step."""
+    def overhead_s(self, work_s: float) -> float:
+        """Estimate the time that Python and the dispatcher take of a step's work."""
         model = self._model
-        # On a GPU, an optimizer updates all of its tensors in a few launches by default.
-        updating = len(model.shapes) * (1 if model.device.type == "cuda" else _UPDATE_OPERATIONS)
-        return (model.operations + updating) * _OPERATION_S
+        return estimates.overhead_s(model.operations, len(model.shapes), model.device.type, work_s)
 
     def _take_profile(self, request: requests.TakeProfile) -> Steps["Profile"]:
         """Profile the coming steps under the request's settings."""

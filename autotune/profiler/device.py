@@ -44,7 +44,7 @@ class Device:
             return self.drain()
 
         def capture_begin(*arguments: Any, **named: Any) -> None:
-            with self._lock:  # a query, from any thread, would spoil the script's capture
+            with self._lock:  # a query, from any thread, would break the script's capture
                 self._stream = None
             plain_capture(*arguments, **named)
 

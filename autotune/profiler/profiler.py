@@ -1,4 +1,4 @@
-"""Takes a profile in stages, so that no slow observer spoils a timing.
+"""Takes a profile in stages, so that no slow observer disturbs a timing.
 
 1. A few steps are traced: `tracer` counts their calls and finds their loops.
 2. On a GPU, a few more wait for the device after each part: see `device`.

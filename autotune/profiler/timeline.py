@@ -142,7 +142,6 @@ class Timeline:
 
     def _describe(self, site: ModelSite) -> CallSite:
         return CallSite(
-            model=self._names[id(site.model)],
             stack=self._resolve(site.stack),
             rows=site.rows,
             calls=site.calls,

@@ -4,9 +4,9 @@ from typing import Any
 
 from autotune.records import Balance, Bottleneck
 from autotune.report.safe import printable
-from autotune.report.units import duration, times
 from autotune.settings import ROUNDING, describe
 from autotune.tuned import Measured
+from autotune.units import duration, times
 
 _LOADER_ARGUMENTS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 _LOW_STEP_SHARE = 0.5  # below this, the time outside the steps deserves a look

@@ -6,6 +6,7 @@ from html import escape
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from autotune import units
 from autotune.records import Usage
 from autotune.report import plots, text
 from autotune.settings import describe
@@ -65,12 +66,11 @@ def _printable(value: object) -> object:
 def _resource_use(usage: Usage, samples_per_s: float) -> dict[str, str]:
     """Return the table of resources used, with "" for a figure that was not measured."""
 
-    def show(value: float | None, unit: str, size: float = 1) -> str:
-        return "" if value is None else f"{text.number(value / size)} {unit}"
+    def show(value: float | None, unit: str, scale: float = 1) -> str:
+        return "" if value is None else f"{units.number(value / scale)} {unit}"
 
-    def memory(size: int | None) -> str:
-        unit = ("GiB", 2**30) if (size or 0) >= 2**30 else ("MiB", 2**20)
-        return show(size, *unit)
+    def memory(count: int | None) -> str:
+        return "" if count is None else units.size(count)
 
     cores = usage.core_percent
     watts = usage.gpu_watts

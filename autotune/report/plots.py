@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from autotune import units
 from autotune.records import Usage
 from autotune.report import text
 from autotune.settings import Settings, spell
@@ -66,7 +67,7 @@ def time_split(outcome: Outcome) -> Markup:
             seconds = [s / split.batch_size for s in text.parts(split).values()]
             places = [row + 0.4 * index - 0.2 * (len(splits) - 1) for row in range(len(seconds))]
             bars = axes.barh(places, seconds, 0.36, color=_COLOURS[name], label=name)
-            axes.bar_label(bars, [text.duration(s) for s in seconds], padding=3)
+            axes.bar_label(bars, [units.duration(s) for s in seconds], padding=3)
         axes.set_yticks(range(len(seconds)), list(text.parts(split)))
         axes.set(xticks=[], xlabel="time per sample", xmargin=0.2)
         axes.invert_yaxis()

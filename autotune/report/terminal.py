@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from autotune import units
 from autotune.records import Diagnosis, Event
 from autotune.report import text
 from autotune.tuner.outcome import Outcome, Verification
@@ -107,7 +108,7 @@ class ProgressDisplay(logging.Handler):
             speed = trial.samples_per_s
             if trial.status == "ok":
                 self._best = max(self._best, speed or 0)
-            result = [f"{text.number(speed)} samples/s"] if speed else []
+            result = [f"{units.number(speed)} samples/s"] if speed else []
             if trial.status != "ok":
                 result.append(trial.status.replace("_", " "))
             line = f"Trial {self._trials}: {', '.join(result)} ({event.text or 'the baseline'})"
@@ -124,7 +125,7 @@ class ProgressDisplay(logging.Handler):
         if self._trials:
             words += f"  {self._trials} trial{'s' if self._trials > 1 else ''}"
         if self._best:
-            words += f"  best {text.number(self._best)}/s"
+            words += f"  best {units.number(self._best)}/s"
         line = self._screen.text(words, "cyan")
         line.append_text(self._screen.text("  " + " ".join(self._stage.split()), "default"))
         row = Table.grid(padding=(0, 1), expand=True)
@@ -144,7 +145,7 @@ def show(outcome: Outcome, tuned_path: str) -> None:
     changes = text.changes(outcome)
     if changes:
         columns = 4 if any(change.worth for change in changes) else 3
-        rows = [[*row[:3], text.times(row.worth) if row.worth else ""] for row in changes]
+        rows = [[*row[:3], units.times(row.worth) if row.worth else ""] for row in changes]
         screen.say()
         screen.table(["Setting", "Before", "After", "Worth"][:columns], [r[:columns] for r in rows])
         if columns == 4:
@@ -174,7 +175,7 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     screen.say()
     phases = {name: share * split.total_s for name, share in diagnosis.timeline.items()}
     rows = [
-        [name, text.duration(seconds), f"{seconds / split.total_s:.0%}" if split.total_s else ""]
+        [name, units.duration(seconds), f"{seconds / split.total_s:.0%}" if split.total_s else ""]
         for name, seconds in (phases or text.parts(split)).items()
         if seconds or phases
     ]
@@ -198,11 +199,11 @@ def show_verification(verification: Verification, tuned_path: str) -> None:
     else:
         screen.say(f"{tuned_path} no longer holds. Search again.", "bold red")
     if measured:
-        low, high = map(text.times, measured.speedup_interval)
+        low, high = map(units.times, measured.speedup_interval)
         screen.say(
-            f"Now {text.times(measured.speedup)} the baseline's speed ({low} to {high}), at "
-            f"{text.number(measured.samples_per_s)} samples/s. "
-            f"The file says {text.times(verification.promised.speedup)}."
+            f"Now {units.times(measured.speedup)} the baseline's speed ({low} to {high}), at "
+            f"{units.number(measured.samples_per_s)} samples/s. "
+            f"The file says {units.times(verification.promised.speedup)}."
         )
     for title, items in (("Problems", verification.problems), ("Notes", verification.notes)):
         if items:

@@ -3,14 +3,12 @@
 import math
 from typing import NamedTuple
 
-from autotune.diagnosis.case import MOST_GAIN, spell_bytes
+from autotune.diagnosis.case import MOST_GAIN
 from autotune.records import Diagnosis, Memory, Split
 from autotune.report.safe import printable as printable
-from autotune.report.units import duration as duration
-from autotune.report.units import number as number
-from autotune.report.units import times as times
 from autotune.settings import spell
 from autotune.tuner.outcome import Outcome
+from autotune.units import duration, number, size, times
 
 _SLOW_PART = {
     "data": "reading and preparing samples",
@@ -127,8 +125,7 @@ def memory(found: Memory) -> str:
         ("the GPU", found.device_peak_bytes, found.device_growth_bytes),
     )
     words = [
-        f"{spell_bytes(peak)} on {place}"
-        + (f", growing by {spell_bytes(growth)} a step" if growth else "")
+        f"{size(peak)} on {place}" + (f", growing by {size(growth)} a step" if growth else "")
         for place, peak, growth in places
         if peak is not None
     ]

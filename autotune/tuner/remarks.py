@@ -30,7 +30,7 @@ def on_time(trials: Trials, result: Confirmation, tuned: Settings, kept: Setting
         )
     elif result.disturbed_rounds or trials.timer.repeats >= _MANY_REPEATS:
         context.note(
-            "Other work slowed the machine down during the search. The timings that it spoiled "
+            "Other work slowed the machine down during the search. The timings that it disturbed "
             "were repeated, or left out of the confirmation."
         )
     if not (result.confirmed or result.disturbed_rounds):

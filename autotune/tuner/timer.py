@@ -76,7 +76,7 @@ class Timer:
             if not self.was_outlier or again_s > min(room_s, self._allowance.balance().spare_s):
                 return timing
             self.repeats += 1
-            log.info("%s: spoiled by other work", self._space.label(settings) or "the baseline")
+            log.info("%s: disturbed by other work", self._space.label(settings) or "the baseline")
 
     def _measure_once(
         self, settings: Settings, floor: float, timeout_s: float, apart: bool

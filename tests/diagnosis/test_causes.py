@@ -50,7 +50,7 @@ def diagnoses(make_steps, device="cpu"):
     for attempt in range(ATTEMPTS):
         profile = profile_of(make_steps(), 0.5 * 2**attempt, device)
         if profile.steps:
-            split = findings.split_of(profile, 1, 0.0)
+            split = findings.split_of(profile, 1, lambda work_s: 0.0)
             settings = Settings(device=device)
             facts = Facts(Machine(), Setup(), DataFacts(), StepFacts(), settings, Timing(1), split)
             yield findings.diagnose(facts, settings, split, profile=profile)

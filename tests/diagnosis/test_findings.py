@@ -59,7 +59,7 @@ RANDOM = DataFacts(no_cache="random", random=True, sample_s=0.0014)
             {"data": DataFacts(worker_growth_bytes=4096)},
             {"num_workers": 2},
             "data",
-            "memory grows by 4.0 KiB",
+            "memory grows by 4 KiB",
         ),
         (HEAVY, {"step": StepFacts(anomaly_detection=True)}, {}, "compute", "Anomaly detection"),
         (

@@ -173,7 +173,7 @@ def test_a_job_that_fills_the_card_gets_no_graph(card):
     torch.cuda.reset_peak_memory_stats()
     scripts.run(HUNGRY, device="cuda")
     card(memory_mib=1.5 * torch.cuda.max_memory_allocated() / 2**20)
-    with pytest.warns(AutotuneWarning, match="MiB of GPU memory"):
+    with pytest.warns(AutotuneWarning, match=r"\d (bytes|[KMG]iB) of GPU memory"):
         (replay,) = replays_of(HUNGRY, cuda_graph=True)
     assert replay.problem.cause is Cause.NO_HEADROOM
 

@@ -346,7 +346,7 @@ def test_a_cache_or_workers_that_would_not_fit_are_never_started():
     outcome = machine.search(search=SAME)
     assert {trial.settings.cache for trial in outcome.trials} == {"none"}
     assert 0 < max(trial.settings.num_workers for trial in outcome.trials) <= 4
-    assert "The cache is off: it would take 1562.5 GiB" in notes(outcome)
+    assert "The cache is off: it would take 1,562 GiB" in notes(outcome)
 
 
 def plateau(settings, samples):

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import dropwhile
 
+from autotune import units
 from autotune.diagnosis import places
-from autotune.diagnosis.case import NOTABLE, Case, Match, spell_time
+from autotune.diagnosis.case import NOTABLE, Case, Match
 from autotune.profiles import FETCH_MODULE, LOADER_MODULE, Line, Profile, Sample, Samples
 
 _LEAST_WAIT = 0.07  # of the loop's time
@@ -168,7 +169,7 @@ def reading(case: Case) -> Iterator[Match]:
     data = case.facts.data
     text = match.text
     if data.file_bytes:
-        size = f"{data.file_bytes / 1024:,.0f} KiB"
+        size = units.size(data.file_bytes)
         text = f"Every sample is read from a file and parsed anew: {size} each. {text}"
     if data.hot_lines and not fetching.share:  # the workers' lines are in no sample
         lines = "; ".join(f"{share:.0%} in {line}" for line, share in data.hot_lines)
@@ -264,9 +265,9 @@ def _reading_cause(case: Case, samples: Samples) -> Match:
     if data.random:
         return Match(
             "augmentation",
-            f"Each draws random numbers, so it is made anew, in {spell_time(data.sample_s)}. Add "
-            "workers, mark what comes before the random part with `@autotune.cached`, or augment "
-            "whole batches on the device.",
+            f"Each draws random numbers, so it is made anew, in {units.duration(data.sample_s)}. "
+            "Add workers, mark what comes before the random part with `@autotune.cached`, or "
+            "augment whole batches on the device.",
             activity="preparing samples",
             saved=_saved_by_workers(case, samples.share),
         )

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from autotune.diagnosis.case import NOTABLE, Case, Match, spell_bytes
+from autotune import units
+from autotune.diagnosis.case import NOTABLE, Case, Match
 from autotune.profiles import Holder, Profile
 from autotune.runtime import source
 
@@ -28,7 +29,7 @@ def kept_graphs(profile: Profile) -> Iterator[Match]:
     """Find a running total, or a list, of tensors that still have their autograd graphs."""
     where, step_bytes = _growth(profile)
     is_much = step_bytes * profile.steps > _MUCH_BYTES
-    growth = f" Memory on {where} grows by {spell_bytes(step_bytes)} a step." if is_much else ""
+    growth = f" Memory on {where} grows by {units.size(step_bytes)} a step." if is_much else ""
     for holder in profile.holders:
         if holder.keeps_graph:
             yield Match(
@@ -44,7 +45,7 @@ def growing_variables(profile: Profile) -> Iterator[Match]:
     for holder in profile.holders:
         if holder.keeps_graph or not holder.grown_bytes:
             continue
-        size = spell_bytes(holder.grown_bytes)
+        size = units.size(holder.grown_bytes)
         joining = profile.samples.where(
             lambda sample, line=holder.line: (  # type: ignore[misc]
                 sample.innermost_line == line
@@ -77,7 +78,7 @@ def unexplained_growth(profile: Profile) -> Iterator[Match]:
     if step_bytes * profile.steps > 2 * _MUCH_BYTES and not profile.holders:
         yield Match(
             "growing_memory",
-            f"Memory on {where} grew by {spell_bytes(step_bytes)} a step while the loop was "
+            f"Memory on {where} grew by {units.size(step_bytes)} a step while the loop was "
             "watched, and none of your variables holds that. A library's buffer or cache may be "
             "filling: see whether it levels off.",
             is_fault=False,
@@ -90,7 +91,7 @@ def growing_workers(case: Case) -> Iterator[Match]:
     if case.settings.active_workers and growth_bytes > _MUCH_FOR_A_SAMPLE:
         yield Match(
             "growing_workers",
-            f"Each worker's memory grows by {growth_bytes / 1024:.1f} KiB a sample, since it "
+            f"Each worker's memory grows by {units.size(growth_bytes)} a sample, since it "
             "copies every page of Python objects that it reads. Keep the records in NumPy or "
             "Arrow arrays.",
         )

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from autotune import units
 from autotune.diagnosis import places
-from autotune.diagnosis.case import NOTABLE, Case, Match, spell_time
+from autotune.diagnosis.case import NOTABLE, Case, Match
 from autotune.diagnosis.estimates import MOSTLY
 from autotune.profiles import PASSES, STEP, InnerLoop, Profile, Samples
 
@@ -201,7 +202,7 @@ def overhead(case: Case) -> Iterator[Match]:
         evidence = f": {part:.0%} of the step does not grow with the batch"
         saved = part * step.share * (1 - 1 / _LARGER_BATCH)
     elif operations:
-        took = spell_time(split.step_s)
+        took = units.duration(split.step_s)
         evidence = f": about {operations:,} operations and the update take {took}"
     replay = "`cuda_graph: true`" if settings.on_cuda else "`compile: traced`"
     can_replay = case.facts.supports.traces and not settings.is_replayed

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from autotune import units
 from autotune.machine import resources
 from autotune.runtime.data import observed, stores, witness
 from autotune.runtime.data.filling import HERE, LOOK, Report, Watched, as_it_is
@@ -247,7 +248,7 @@ class Cache:
         on_device = self._device is not None and isinstance(self.store, stores.Columns)
         free = resources.usable_memory()[1]
         if not on_device and needed > _MOST_MEMORY_SHARE * free:
-            raise Unfit(f"it needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free")
+            raise Unfit(f"it needs {units.size(needed)}, and {units.size(free)} are free")
 
     @staticmethod
     def _allocating(action: Callable[..., None], *arguments: Any) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotune import units
 from autotune.errors import Cause
 from autotune.machine import resources
 from autotune.runtime.replay.refusals import Unrecordable
 
-_MIB = 2**20
 _HOST_SHARE = 0.5  # of the free memory. The kernel ends a process that takes too much
 # A graph keeps a step's memory in a pool of its own. Beside it there must be room for an eager
 # step, such as an epoch's last, and as much again for what has not run yet, such as evaluation.
@@ -26,8 +26,8 @@ def require_for_check(inputs: Sequence[Any], trained: list[int], device: torch.d
     free = resources.usable_memory()[1]
     if needed > _HOST_SHARE * free:
         raise Unrecordable(
-            f"checking it takes {needed / _MIB:,.0f} MiB of host memory for a copy of the model, "
-            f"and only {free / _MIB:,.0f} MiB are free"
+            f"checking it takes {units.size(needed)} of host memory for a copy of the model, "
+            f"and only {units.size(free)} are free"
         )
 
 
@@ -59,7 +59,7 @@ def require_for_graph(device: torch.device) -> None:
     free = _free_bytes(device)
     if needed > free:
         raise Unrecordable(
-            f"a graph and the eager steps beside it need {needed / _MIB:,.0f} MiB of GPU memory, "
-            f"and only {free / _MIB:,.0f} MiB are free",
+            f"a graph and the eager steps beside it need {units.size(needed)} of GPU memory, "
+            f"and only {units.size(free)} are free",
             Cause.NO_HEADROOM,
         )
