@@ -16,7 +16,7 @@ Around = Callable[[], AbstractContextManager[object]]
 _MOST_FROZEN_BY_PYTHON = 2000
 _COLLECTION_OVERHEAD = 0.13  # of an import of torch, torchvision or Transformers
 _MANY_OBJECTS = 10_000
-_paused_s: list[float] = []  # the length of each import that ran without collection
+_paused_s: list[float] = []  # the CPU time of each import that ran without collection
 
 
 class _Finder:
@@ -115,11 +115,11 @@ class _CollectionPauser:
         spec = PathFinder.find_spec(name, path) if lock else None
         if spec and "-packages" in (spec.origin or ""):  # the user's own modules may even train
             gc.disable()
-            finalizer = weakref.finalize(lock, self._resume, time.perf_counter())
+            finalizer = weakref.finalize(lock, self._resume, time.process_time())
             finalizer.atexit = False
 
     def _resume(self, began: float) -> None:
-        _paused_s.append(time.perf_counter() - began)
+        _paused_s.append(time.process_time() - began)
         _resume_collecting()
 
 

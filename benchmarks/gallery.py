@@ -4,10 +4,10 @@
     python benchmarks/gallery.py [NAME ...] --exact
     python benchmarks/gallery.py [NAME ...] --reach [--set NAME=VALUE]...
 
-A round is four whole processes for each program, start-up included: `python`, the expert's edit,
-a first `autotune run` with no tuned file and empty caches, and a second. Every other round has the
-reverse order, except that the first run stays before the second. A speed is the ratio to `python`
-in the same round, and a cell is the median over the rounds, with its range.
+A round is four whole processes for each program, start-up and exit included: `python`, the expert's
+edit, a first `autotune run` with no tuned file and empty caches, and a second, which follows the
+first run of the round before. They take turns on the machine, as `turns.py` describes. A speed is
+the ratio to `python` in the same round, and a cell is the median over the rounds, with its range.
 
 The expert's edits are in `edits/`. Where a program has several candidates, a short run of each
 picks one before its first round. Each round is added to the results file as it ends. The same
@@ -29,11 +29,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
+
+import turns
 
 PROGRAMS = Path(__file__).resolve().parent / "programs"
 EXPERT = PROGRAMS.parent / "expert.py"
@@ -41,7 +43,6 @@ NAMES = sorted(path.stem for path in PROGRAMS.glob("[!_]*.py"))
 LAUNCHERS = {"ddp_cnn": ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")}
 AUTOTUNE_RUN = ("-m", "autotune", "run")
 
-ORDERS = (("python", "expert", "first", "second"), ("first", "second", "expert", "python"))
 PICKING_SHARE = 0.15  # of a program's own steps, for the short run of each candidate
 FEWEST_STEPS = 16
 PINS = ("compile=default", "channels_last=true")
@@ -65,13 +66,8 @@ class Reach:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(turns.Finished):
     """What one run of a program printed, and how long it took."""
-
-    status: int
-    seconds: float
-    stdout: str
-    stderr: str
 
     @property
     def losses(self) -> list[float]:
@@ -133,6 +129,32 @@ def own_steps(name: str, share: float = 1.0) -> int:
     return max(FEWEST_STEPS, round(share * int(found[1])))
 
 
+def command(
+    name: str,
+    folder: Path,
+    start: Sequence[str] = (),
+    steps: int | None = None,
+    own_caches: bool = False,
+) -> turns.Command:
+    """Copy a program to `folder`, and return its command with `start` after `python`.
+
+    The tuned file goes beside the copy, and autotune's state goes in the folder too. So does the
+    compiler's cache, with `own_caches`.
+    """
+    program = folder / f"{name}.py"
+    if not program.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in (program.name, "_digest.py"):
+            shutil.copy(PROGRAMS / file, folder)
+    words = [sys.executable, *LAUNCHERS.get(name, ()), *start, str(program)]
+    if steps:
+        words.append(str(steps))
+    environment = os.environ | {"AUTOTUNE_CACHE_DIR": str(folder / "cache")}
+    if own_caches:
+        environment["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    return turns.Command(words, folder, environment, own_clock=bool(start))
+
+
 def run(
     name: str,
     folder: Path,
@@ -140,59 +162,70 @@ def run(
     steps: int | None = None,
     own_caches: bool = False,
 ) -> Outcome:
-    """Run a copy of a program in `folder`, with `start` between `python` and its path.
-
-    The tuned file goes beside the copy, and autotune's state goes in the folder too. So does the
-    compiler's cache, with `own_caches`.
-    """
-    program = folder / f"{name}.py"
-    if not program.exists():
-        for file in (program.name, "_digest.py"):
-            shutil.copy(PROGRAMS / file, folder)
-    command = [sys.executable, *LAUNCHERS.get(name, ()), *start, str(program)]
-    if steps:
-        command.append(str(steps))
-    environment = os.environ | {"AUTOTUNE_CACHE_DIR": str(folder / "cache")}
-    if own_caches:
-        environment["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    """Run a program alone. The arguments are those of `command`."""
+    what = command(name, folder, start, steps, own_caches)
     began = time.perf_counter()
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        what.words, cwd=folder, env=what.environment, capture_output=True, text=True
+    )
     return Outcome(done.returncode, time.perf_counter() - began, done.stdout, done.stderr)
 
 
-def run_in_turn(name: str, steps: int, starts: Sequence[Sequence[str]]) -> list[Outcome]:
-    """Run a program once with each start, in one new folder, and show the errors of failures."""
-    with tempfile.TemporaryDirectory() as folder:
-        outcomes = [run(name, Path(folder), start, steps, own_caches=True) for start in starts]
-    for outcome in outcomes:
-        if not outcome.finished:
-            print(f"{name} failed with status {outcome.status}:", outcome.stderr, file=sys.stderr)
+def race(commands: dict[str, turns.Command]) -> dict[str, Outcome]:
+    """Run commands in turns, and show the errors of failures."""
+    outcomes = {key: Outcome(**vars(each)) for key, each in turns.run_in_turns(commands).items()}
+    show_failures(outcomes.values())
     return outcomes
 
 
-def pick_edits(name: str) -> str:
+def show_failures(outcomes: Iterable[Outcome]) -> None:
+    for outcome in outcomes:
+        if not outcome.finished:
+            print(f"Failed with status {outcome.status}:", outcome.stderr, file=sys.stderr)
+
+
+def run_in_order(name: str, steps: int, starts: Sequence[Sequence[str]]) -> list[Outcome]:
+    """Run a program once with each start, in one new folder, and show the errors of failures."""
+    with tempfile.TemporaryDirectory() as folder:
+        outcomes = [run(name, Path(folder), start, steps, own_caches=True) for start in starts]
+    show_failures(outcomes)
+    return outcomes
+
+
+def pick_edits(name: str, folder: Path) -> str:
     """Return the fastest of the expert's candidates for a program."""
     candidates: Sequence[str] = importlib.import_module(f"edits.{name}").CANDIDATES
     if len(candidates) == 1:
         return candidates[0]
-    starts = [(str(EXPERT), edits) for edits in candidates]
-    outcomes = run_in_turn(name, own_steps(name, PICKING_SHARE), starts)
-    seconds = {edits: outcome.main_seconds for edits, outcome in zip(candidates, outcomes)}
+    steps = own_steps(name, PICKING_SHARE)
+    outcomes = race(
+        {each: command(name, folder, (str(EXPERT), each), steps) for each in candidates}
+    )
+    seconds = {edits: outcome.main_seconds for edits, outcome in outcomes.items()}
     print(f"{name}, seconds of each candidate: {seconds}", file=sys.stderr)
     return min(seconds, key=seconds.__getitem__)
 
 
-def run_round(name: str, steps: int, earlier: Sequence[Round]) -> Round:
-    edits = earlier[0].edits if earlier else pick_edits(name)
-    starts = {
-        "python": (),
-        "expert": (str(EXPERT), edits),
-        "first": AUTOTUNE_RUN,
-        "second": AUTOTUNE_RUN,
-    }
-    order = ORDERS[len(earlier) % len(ORDERS)]
-    outcomes = run_in_turn(name, steps, [starts[contender] for contender in order])
-    return Round(name, steps, edits, dict(zip(order, outcomes)))
+def run_round(name: str, steps: int, earlier: Sequence[Round], folders: Path) -> Round:
+    """Time the four contenders. A first run leaves its folder for the next round's second."""
+    plain = folders / "plain"
+    used = folders / f"{steps}-steps-{len(earlier)}"
+    fresh = folders / f"{steps}-steps-{len(earlier) + 1}"
+    edits = earlier[0].edits if earlier else pick_edits(name, plain)
+    # A round that was cut off has left a run too many in both.
+    if fresh.exists() or not used.exists():
+        shutil.rmtree(fresh, ignore_errors=True)
+        shutil.rmtree(used, ignore_errors=True)
+        run(name, used, AUTOTUNE_RUN, steps, own_caches=True)
+    outcomes = race(
+        {
+            "python": command(name, plain, (), steps),
+            "expert": command(name, plain, (str(EXPERT), edits), steps),
+            "first": command(name, fresh, AUTOTUNE_RUN, steps, own_caches=True),
+            "second": command(name, used, AUTOTUNE_RUN, steps, own_caches=True),
+        }
+    )
+    return Round(name, steps, edits, outcomes)
 
 
 def read_rounds(results: Path) -> list[Round]:
@@ -223,7 +256,7 @@ def collect_rounds(steps: dict[str, int], count: int, results: Path) -> dict[str
         for name, earlier in rounds.items():
             if len(earlier) != index:
                 continue
-            latest = run_round(name, steps[name], earlier)
+            latest = run_round(name, steps[name], earlier, results.with_suffix(".runs") / name)
             with results.open("a") as file:
                 file.write("\n" + json.dumps(asdict(latest)))
             times = (f"{key} {each.seconds:.1f} s" for key, each in latest.outcomes.items())
@@ -317,7 +350,7 @@ def print_settings(rounds: dict[str, list[Round]]) -> None:
 def check_exact(name: str, steps: int) -> tuple[bool, list[str]]:
     """Return whether every run ends with the first plain run's weights, and the row's cells."""
     exact = (*AUTOTUNE_RUN, "--exact")
-    plain, *others = run_in_turn(name, steps, [(), (), exact, exact])
+    plain, *others = run_in_order(name, steps, [(), (), exact, exact])
     same = [plain.weights is not None and each.weights == plain.weights for each in others]
     cells = [say(agrees) if each.finished else "**fails**" for agrees, each in zip(same, others)]
     return all(same), [plain.weights or "**fails**", *cells, others[-1].in_force or "none"]
@@ -326,7 +359,7 @@ def check_exact(name: str, steps: int) -> tuple[bool, list[str]]:
 def check_reach(pins: Sequence[str], name: str, steps: int) -> tuple[bool, list[str]]:
     """Return whether a run with pinned settings keeps the losses, and the row's cells."""
     pinned = (*AUTOTUNE_RUN, *(f"--set={pin}" for pin in pins))
-    plain, tuned = run_in_turn(name, steps, [(), pinned])
+    plain, tuned = run_in_order(name, steps, [(), pinned])
     same = keeps_losses(tuned, plain)
     return same, [say(same), describe_reach(tuned)]
 

@@ -71,7 +71,7 @@ def prepare(
 
     def start() -> None:
         if mode == "run":
-            session = Session(options, BEGAN)
+            session = Session(options, BEGAN, owns_process=True)
             session.start()
             start_ranks_alike(session, command)
             launch(command)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from autotune import imports
 from autotune.hooks.install import TrainingHooks
+from autotune.live.shutdown import Shutdown
 from autotune.records import Balance
 from autotune.settings import Settings
 
@@ -32,6 +33,7 @@ class Account:
         self._starting_s = starting_s
         self.plain_step_s = 0.0  # a step as the script has it, where that is known
         self.saved_elsewhere_s: Callable[[], float] = lambda: 0.0  # by the extras
+        self.shutdown = Shutdown()  # known once the script has ended
         self._leader: Settings | None = None
         self._periods = [_Period(1.0)]
         self._saved_filling_s = 0.0
@@ -84,10 +86,18 @@ class Account:
         highest = max(1.0, self.speedup)
         saved_s = sum(each.seconds * (min(each.speedup, highest) - 1) for each in self._periods)
         saved_s += self._saved_filling_s + self.saved_elsewhere_s()
-        starting_s = max(0.0, self._starting_s - imports.spared_s())
+        # What the script's imports were spared pays for our own first.
+        starting_s = self._starting_s - imports.spared_s()
+        saved_s += max(0.0, -starting_s)
+        run_s = time.monotonic() - self._began
+        if self.shutdown.is_quick:
+            saved_s += self.shutdown.collection_s
+        else:
+            run_s += self.shutdown.collection_s
+        own_s = max(0.0, starting_s) + clock.own_s + self.shutdown.cost_s
         return Balance(
-            run_s=time.monotonic() - self._began,
-            cost_s=starting_s + clock.own_s + max(0.0, self._lost_s),
+            run_s=run_s,
+            cost_s=own_s + max(0.0, self._lost_s),
             saved_s=saved_s,
             step_share=clock.step_share,
         )

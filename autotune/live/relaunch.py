@@ -67,5 +67,6 @@ def main() -> None:
         protect(*map(Path, order["protection"]))
     tuned = order["tuned"] and Path(order["tuned"])
     job = build_job(order["pins"], None)
-    Session(Options(order["mode"], target, tuned, job, is_exact=order["is_exact"])).start()
+    options = Options(order["mode"], target, tuned, job, is_exact=order["is_exact"])
+    Session(options, owns_process=True).start()
     launch(Command(target, tuple(arguments), is_module))

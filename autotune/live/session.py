@@ -14,6 +14,7 @@ from autotune.errors import ConfigError
 from autotune.imports import gc_paused, when_imported
 from autotune.live.launcher import Finder
 from autotune.live.options import Options
+from autotune.live.shutdown import Shutdown, inspect_shutdown
 from autotune.patches import Patches
 from autotune.report import closing_lines as words
 from autotune.runtime import guest, source
@@ -38,9 +39,13 @@ class Session:
     """Ties autotune to one process, from before torch is imported until the closing lines.
 
     `controller` is None until the script imports torch. `on_attach` is given it before it begins.
+    With `owns_process`, the script was started by autotune, which may then shorten its exit.
     """
 
-    def __init__(self, options: Options, began: float | None = None) -> None:
+    def __init__(
+        self, options: Options, began: float | None = None, *, owns_process: bool = False
+    ) -> None:
+        self._owns_process = owns_process
         self.options = options
         self._began = began or time.monotonic()
         self._pid = os.getpid()
@@ -120,7 +125,11 @@ class Session:
             return
         self.close()
         lines = self.notes
+        shutdown = Shutdown()
         with guard:
+            if self._owns_process and self.controller and not (restore or self.gave_up):
+                shutdown = inspect_shutdown()
+                self.controller.account.shutdown = shutdown
             lines = self._summary()
         if self.controller:
             with guard:
@@ -135,6 +144,7 @@ class Session:
             sys.stdout.flush()
         with suppress(OSError, ValueError):
             sys.stderr.write(words.block(lines))
+        shutdown.begin()
 
     def write_report(self) -> str:
         """Write the HTML report if one was asked for, and return a line that says how that went."""

@@ -1,0 +1,100 @@
+"""Spares a script the garbage collection at Python's exit, where that has nothing to finalize.
+
+On its way out, Python collects and frees the several hundred thousand objects that importing torch
+made, which takes about a second. That matters only to an object with a finalizer, such as a file
+that was never closed. So the objects are looked through once, and frozen if none has work left.
+"""
+
+import gc
+import inspect
+import io
+import sys
+import time
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import compress
+from types import GeneratorType
+from typing import cast
+
+import psutil
+
+from autotune.runtime import source
+
+_SCANS_PER_COLLECTION = 14.0  # what collecting at exit takes, in units of one look at all objects
+_IN_MEMORY = (io.BytesIO, io.StringIO)
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+
+
+@dataclass(frozen=True)
+class Shutdown:
+    """How the process will end.
+
+    Attributes:
+        is_quick: Whether the collection can be left out.
+        collection_s: An estimate of what it takes.
+        cost_s: What finding this out took.
+    """
+
+    is_quick: bool = False
+    collection_s: float = 0.0
+    cost_s: float = 0.0
+
+    def begin(self) -> None:
+        """Hide all objects from the collector, if that is safe."""
+        if self.is_quick:
+            gc.freeze()
+
+
+def _may_be_finalized(kind: type) -> bool:
+    """Return whether code can run when an instance dies, or when what it refers to does."""
+    return kind is weakref.ref or any("__del__" in vars(base) for base in kind.__mro__)
+
+
+def _standard_streams() -> set[int]:
+    """Return the ids of the streams that Python flushes itself, with their buffers."""
+    streams = [sys.__stdin__, sys.__stdout__, sys.__stderr__]
+    buffers = [getattr(stream, "buffer", None) for stream in streams]
+    files = [getattr(buffer, "raw", None) for buffer in buffers]
+    return set(map(id, [*streams, *buffers, *files]))
+
+
+def _has_work_left(value: object) -> bool:
+    """Return whether the finalizer of an object that has one could still do anything."""
+    if type(value) is weakref.ref:
+        code = getattr(value.__callback__, "__code__", None)
+        return code is not None and source.is_users(code.co_filename)
+    if type(value) is GeneratorType:
+        is_idle = inspect.getgeneratorstate(value) in (inspect.GEN_CREATED, inspect.GEN_CLOSED)
+        return not (is_idle or value.gi_code.co_filename.startswith(source.PACKAGE))
+    if type(value) in _FILES:
+        return not cast(io.IOBase, value).closed
+    return type(value) not in _IN_MEMORY
+
+
+def _has_open_output() -> bool:
+    """Return whether a file or a connection is open that an extension's destructor may flush."""
+    process = psutil.Process()
+    is_writing = any(file.fd > 2 and file.mode != "r" for file in process.open_files())
+    return is_writing or bool(process.net_connections())
+
+
+def inspect_shutdown() -> Shutdown:
+    """Look through the process as it exits. Only Linux says in what mode its files are open."""
+    if sys.platform != "linux":
+        return Shutdown()
+    began = time.perf_counter()
+    cpu_began = time.thread_time()
+    is_quick = False
+    collection_s = 0.0
+    # A class may be unhashable, and a stream detached.
+    with suppress(TypeError, ValueError, OSError, psutil.Error):
+        objects = gc.get_objects()
+        kinds = list(map(type, objects))
+        finalized = set(filter(_may_be_finalized, set(kinds)))
+        found = list(compress(objects, map(finalized.__contains__, kinds)))
+        collection_s = _SCANS_PER_COLLECTION * (time.thread_time() - cpu_began)
+        streams = _standard_streams()
+        has_work = any(_has_work_left(each) for each in found if id(each) not in streams)
+        is_quick = not (has_work or _has_open_output())
+    return Shutdown(is_quick, collection_s, time.perf_counter() - began)
