@@ -226,12 +226,14 @@ class Balance:
         cost_s: Ours: imports, checks, losing trials and compiling.
         saved_s: By the settings that were in force, before that cost.
         step_share: The part of the time since the first step that the training steps took.
+        uncollected_s: The part of `saved_s` that is garbage collection, at the start and the exit.
     """
 
     run_s: float = math.inf
     cost_s: float = 0.0
     saved_s: float = 0.0
     step_share: float = 1.0
+    uncollected_s: float = 0.0
 
     @property
     def earned_s(self) -> float:

@@ -2,10 +2,11 @@
 
     python benchmarks/by_hand.py [NAME ...] [--steps N]
 
-Each program in `programs/` runs as written, and then with each edit applied to its outermost
-trained modules. Where an edit gains 10 % or more, the program is searched and run with its tuned
-file, in turns with the best edit. The last column is that run's speed as a share of the edit's, and
-the target is 95 %.
+Each program in `programs/` runs as written, and with each edit applied to its outermost trained
+modules. They wait for each other half-way, and the second halves are timed in turns, as `turns.py`
+describes. Where an edit gains 10 % or more, the program is searched, and its tuned file is timed in
+the same way beside the best edit, three times. The last column is that speed as a share of the
+edit's, and the target is 95 %.
 """
 
 import atexit
@@ -15,27 +16,27 @@ import runpy
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from types import MethodType
 from typing import Any
 
 import gallery
+import turns
 from expert import MODEL_EDITS, edit_models
 from torch.optim import Optimizer
 
 WORTHWHILE_GAIN = 1.1
 SHORTENING = 2  # of a program's own number of steps
-STRETCHES = 5
 PAIRS = 3
 SEARCH_LENGTHS = 30  # times a program's steps, so that it outlasts its search, which then stops it
 INSIDE = "--inside"
 RECORD = "steps.json"
 
 
-def record_steps() -> list[float]:
+def record_steps(steps: int) -> list[float]:
     """Return a list that gains the time of each step of the first optimizer to be made.
 
     A step hook would turn autotune's fused update off, so this wraps `step` as a scheduler does.
@@ -46,6 +47,8 @@ def record_steps() -> list[float]:
     def step(optimizer: Optimizer, *arguments: Any, **named: Any) -> Any:
         result = type(optimizer).step(optimizer, *arguments, **named)
         times.append(time.perf_counter())
+        if len(times) == steps // 2:
+            Path(turns.GATE).touch()
         return result
 
     def init(optimizer: Optimizer, *arguments: Any, **named: Any) -> None:
@@ -59,7 +62,7 @@ def record_steps() -> list[float]:
 
 def run_inside(words: list[str]) -> None:
     """Do what `python WORDS` does, with the edit that BY_HAND names, and record the steps."""
-    times = record_steps()
+    times = record_steps(int(words[-1]))
     edit = os.environ.get("BY_HAND")
     applied = edit_models(MODEL_EDITS[edit]) if edit else {}
 
@@ -79,35 +82,41 @@ def run_inside(words: list[str]) -> None:
 
 
 def steady_step_s(times: Sequence[float]) -> float:
-    """Return the median pace of a few stretches of the run's second half.
-
-    Single steps would mislead where they differ, as PPO's do with and without a rollout.
-    """
+    """Return the mean time of a step in the run's second half."""
     later = times[len(times) // 2 :]
-    length = max(1, (len(later) - 1) // STRETCHES)
-    ends = later[::length]
-    return median(end - start for start, end in pairwise(ends)) / length
+    return (later[-1] - later[0]) / (len(later) - 1)
 
 
 def time_steps(
-    name: str, folder: Path, steps: int, edit: str = "", start: Sequence[str] = ()
-) -> float | str:
-    """Return the seconds of a step, or the reason why there is no such figure."""
-    os.environ["BY_HAND"] = edit
-    outcome = gallery.run(name, folder, [str(Path(__file__).resolve()), INSIDE, *start], steps)
-    if not outcome.finished:
-        print(f"{name} {edit}: {outcome.stderr[-1000:]}", file=sys.stderr)
-        return "fails"
-    times = json.loads((folder / RECORD).read_text())
-    return steady_step_s(times) if times else "does not apply"
+    name: str, folder: Path, steps: int, starts: Mapping[str, Sequence[str]]
+) -> dict[str, float | str]:
+    """Return the seconds of a step for each contender, or the reason why there is no such figure.
+
+    A contender has the edit that it is named after, if any, and its own words before the program.
+    """
+    commands = {}
+    for key, start in starts.items():
+        words = [str(Path(__file__).resolve()), INSIDE, *start]
+        command = gallery.command(name, folder / key, words, steps)
+        (command.folder / turns.GATE).unlink(missing_ok=True)
+        edit = key if key in MODEL_EDITS else ""
+        commands[key] = replace(command, environment={**command.environment, "BY_HAND": edit})
+    results: dict[str, float | str] = {}
+    for key, outcome in gallery.race(commands).items():
+        if not outcome.finished:
+            results[key] = "fails"
+        elif times := json.loads((folder / key / RECORD).read_text()):
+            results[key] = steady_step_s(times)
+        else:
+            results[key] = "does not apply"
+    return results
 
 
 def search(name: str, folder: Path, steps: int) -> list[str] | None:
     """Return the words that run a program with its search's result, if the search gave one."""
-    os.environ["BY_HAND"] = ""
     tuned = folder / f"{name}.tuned.yaml"
     words = ["-m", "autotune", "search", "--budget", "1m", "-o", str(tuned)]
-    outcome = gallery.run(name, folder, words, SEARCH_LENGTHS * steps)
+    outcome = gallery.run(name, folder / "tuned", words, SEARCH_LENGTHS * steps)
     print(outcome.stdout, outcome.stderr, file=sys.stderr)
     run = [*gallery.AUTOTUNE_RUN, "--budget", "0", "--tuned", str(tuned)]
     return run if tuned.exists() else None
@@ -117,8 +126,7 @@ def compare(name: str, folder: Path, steps: int, edit: str, tuned_run: Sequence[
     """Return the tuned speed as a share of the edit's: a median of pairs, with their range."""
     shares = []
     for _ in range(PAIRS):
-        tuned_s = time_steps(name, folder, steps, start=tuned_run)
-        edited_s = time_steps(name, folder, steps, edit)
+        tuned_s, edited_s = time_steps(name, folder, steps, {"tuned": tuned_run, edit: ()}).values()
         if isinstance(tuned_s, str) or isinstance(edited_s, str):
             return "fails"
         shares.append(edited_s / tuned_s)
@@ -127,14 +135,14 @@ def compare(name: str, folder: Path, steps: int, edit: str, tuned_run: Sequence[
 
 def measure(name: str, folder: Path, steps: int) -> list[str]:
     """Return a program's cells. Those that need no measuring are left out."""
-    plain_s = time_steps(name, folder, steps)
+    starts = dict.fromkeys(["plain", *MODEL_EDITS], ())
+    plain_s, *edited = time_steps(name, folder, steps, starts).values()
     if isinstance(plain_s, str):
         return [plain_s]
 
     def describe(step_s: float | str) -> str:
         return step_s if isinstance(step_s, str) else f"{plain_s / step_s:.2f}x"
 
-    edited = [time_steps(name, folder, steps, edit) for edit in MODEL_EDITS]
     cells = [f"{plain_s * 1e3:.1f} ms", *map(describe, edited)]
     best_s = min(step_s for step_s in (plain_s, *edited) if isinstance(step_s, float))
     if plain_s / best_s < WORTHWHILE_GAIN:

@@ -88,16 +88,17 @@ class Account:
         saved_s += self._saved_filling_s + self.saved_elsewhere_s()
         # What the script's imports were spared pays for our own first.
         starting_s = self._starting_s - imports.spared_s()
-        saved_s += max(0.0, -starting_s)
+        uncollected_s = max(0.0, -starting_s)
         run_s = time.monotonic() - self._began
         if self.shutdown.is_quick:
-            saved_s += self.shutdown.collection_s
+            uncollected_s += self.shutdown.collection_s
         else:
             run_s += self.shutdown.collection_s
         own_s = max(0.0, starting_s) + clock.own_s + self.shutdown.cost_s
         return Balance(
             run_s=run_s,
             cost_s=own_s + max(0.0, self._lost_s),
-            saved_s=saved_s,
+            saved_s=saved_s + uncollected_s,
             step_share=clock.step_share,
+            uncollected_s=uncollected_s,
         )

@@ -36,6 +36,7 @@ if TYPE_CHECKING:  # most runs take no profile
     from autotune.profiles import Profile
 
 _PASSES_PER_BACKWARD = 1.7  # both passes, over the backward one
+_PAGING_TIMINGS = 3  # on each side of the switch
 _MOST_ATTEMPTS = 3  # at a measurement into which a new model or shape falls
 # A timing's window grows with the training so far, so that a short job is not spent on trials.
 _SHORTEST_WINDOW_S = 0.08
@@ -326,6 +327,22 @@ class ScriptHandlers:
         update = pace.update_s / pace.total_s if is_seen else 1.0
         return Shares(pace.wait_s / pace.total_s, 1.0 if settings.is_replayed else model, update)
 
+    def _measure_paging(self, changes: dict[str, Any], window_s: float) -> Steps[float]:
+        """Start keeping freed memory, and return what that saves in each step.
+
+        It cannot be undone, so this one figure serves all later comparisons. It goes by the lowest
+        of several timings, since a young process pages far more while its heap grows.
+        """
+        sides = []
+        for keeps in (False, True):
+            paces = []
+            for _ in range(_PAGING_TIMINGS):
+                side = {**changes, "keep_freed_memory": keeps}
+                paces.append((yield from self._pace(side, window_s, math.inf)))
+            sides.append(paces)
+        before_s, after_s = (min(pace.work_s for pace in paces) for paces in sides)
+        return min(max(0.0, before_s - after_s), *(pace.system_s for pace in sides[0]))
+
     def _time(self, request: requests.MeasureThroughput) -> Steps[Timing | Failure]:
         """Time some settings, as they will run once their cache is full."""
         hooks = self._hooks
@@ -334,15 +351,10 @@ class ScriptHandlers:
         samples = settings.batch_size * self.setup.world_size
         earned_s = max(_SHORTEST_WINDOW_S, hooks.clock.step_s / _WINDOWS_PER_TRAINED)
         window_s = min(request.window_s, earned_s) if self.is_frugal else request.window_s
-        before = None
         if failure := self._dropped_failure(changes):
             return failure
         if settings.keep_freed_memory and not hooks.keeps_freed_memory:
-            # It cannot be undone, so its gain is measured once, and holds for later comparisons.
-            window_s *= 2
-            plain = {**changes, "keep_freed_memory": False}
-            before = yield from self._pace(plain, window_s, math.inf)
-            yield from self._pace(changes, 0, math.inf)
+            self.paging_s = yield from self._measure_paging(changes, window_s)
         is_first_timing = settings not in self._paces
         own_s = hooks.clock.own_s
         meter = Meter(process.gpu_uuid(self._model.device), with_memory=is_first_timing)
@@ -357,8 +369,6 @@ class ScriptHandlers:
         self._real_step_s[settings] = pace.total_s
         if settings == self.baseline:
             self.account.plain_step_s = pace.total_s
-        if before:
-            self.paging_s = min(max(0.0, before.work_s - pace.work_s), before.system_s)
         if not settings.keep_freed_memory:
             pace = replace(pace, work_s=pace.work_s + self.paging_s)
         steps = hooks.clock.steps - steps_before

@@ -5,6 +5,7 @@ made, which takes about a second. That matters only to an object with a finalize
 that was never closed. So the objects are looked through once, and frozen if none has work left.
 """
 
+import dis
 import gc
 import inspect
 import io
@@ -15,13 +16,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
 from types import GeneratorType
-from typing import cast
+from typing import Any, cast
 
 import psutil
 
 from autotune.runtime import source
 
-_SCANS_PER_COLLECTION = 14.0  # what collecting at exit takes, in units of one look at all objects
+_SCANS_PER_COLLECTION = 16.0  # what collecting at exit takes, in units of one look at all objects
+_FORGETTING = ("RESUME", "LOAD_CONST", "LOAD_FAST", "STORE_ATTR", "RETURN_")  # instructions
+_HANDLING = ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH")  # the last two until Python 3.10
 _IN_MEMORY = (io.BytesIO, io.StringIO)
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
@@ -46,9 +49,22 @@ class Shutdown:
             gc.freeze()
 
 
+def _only_forgets(kind: type) -> bool:
+    """Return whether a class's `__del__` does no more than to set plain attributes to constants."""
+    code = getattr(inspect.getattr_static(kind, "__del__"), "__code__", None)
+    if code is None or inspect.getattr_static(kind, "__setattr__") is not object.__setattr__:
+        return False
+    if any(
+        isinstance(inspect.getattr_static(kind, name, None), property) for name in code.co_names
+    ):
+        return False
+    return all(each.opname.startswith(_FORGETTING) for each in dis.get_instructions(code))
+
+
 def _may_be_finalized(kind: type) -> bool:
-    """Return whether code can run when an instance dies, or when what it refers to does."""
-    return kind is weakref.ref or any("__del__" in vars(base) for base in kind.__mro__)
+    """Return whether anything can happen when an instance dies, or when what it refers to does."""
+    has_finalizer = any("__del__" in vars(base) for base in kind.__mro__)
+    return kind is weakref.ref or (has_finalizer and not _only_forgets(kind))
 
 
 def _standard_streams() -> set[int]:
@@ -59,14 +75,22 @@ def _standard_streams() -> set[int]:
     return set(map(id, [*streams, *buffers, *files]))
 
 
+def _has_clean_up(generator: Any) -> bool:
+    """Return whether closing a generator may run a `finally`, an `except` or a `with`."""
+    code = generator.gi_code
+    is_idle = inspect.getgeneratorstate(generator) in (inspect.GEN_CREATED, inspect.GEN_CLOSED)
+    if is_idle or code.co_filename.startswith(source.PACKAGE):
+        return False
+    return any(each.opname in _HANDLING for each in dis.get_instructions(code))
+
+
 def _has_work_left(value: object) -> bool:
     """Return whether the finalizer of an object that has one could still do anything."""
     if type(value) is weakref.ref:
         code = getattr(value.__callback__, "__code__", None)
         return code is not None and source.is_users(code.co_filename)
     if type(value) is GeneratorType:
-        is_idle = inspect.getgeneratorstate(value) in (inspect.GEN_CREATED, inspect.GEN_CLOSED)
-        return not (is_idle or value.gi_code.co_filename.startswith(source.PACKAGE))
+        return _has_clean_up(value)
     if type(value) in _FILES:
         return not cast(io.IOBase, value).closed
     return type(value) not in _IN_MEMORY
@@ -91,9 +115,9 @@ def inspect_shutdown() -> Shutdown:
     with suppress(TypeError, ValueError, OSError, psutil.Error):
         objects = gc.get_objects()
         kinds = list(map(type, objects))
-        finalized = set(filter(_may_be_finalized, set(kinds)))
-        found = list(compress(objects, map(finalized.__contains__, kinds)))
         collection_s = _SCANS_PER_COLLECTION * (time.thread_time() - cpu_began)
+        finalized = set(filter(_may_be_finalized, set(kinds)))
+        found = compress(objects, map(finalized.__contains__, kinds))
         streams = _standard_streams()
         has_work = any(_has_work_left(each) for each in found if id(each) not in streams)
         is_quick = not (has_work or _has_open_output())

@@ -9,6 +9,7 @@ from autotune.tuned import Measured
 from autotune.units import duration, times
 
 _LOADER_ARGUMENTS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
+_NOTABLE_SHARE = 0.01  # of the run
 _LOW_STEP_SHARE = 0.5  # below this, the time outside the steps deserves a look
 
 
@@ -80,9 +81,10 @@ def whole_run(balance: Balance, steps: str) -> str:
     speedup = round(balance.speedup, 2)
     loss = ", a loss" if speedup < 1 else ""
     cost = f"{balance.cost_s:.1f} s of its {duration(balance.run_s)} went to autotune"
-    return (
-        f"Whole run: about {speedup:.2f}x the speed of plain python{loss}. {cost}. {steps}".strip()
-    )
+    sentences = [f"Whole run: about {speedup:.2f}x the speed of plain python{loss}. {cost}.", steps]
+    if balance.uncollected_s > _NOTABLE_SHARE * balance.run_s:
+        sentences.append(f"Less garbage collection saved about {balance.uncollected_s:.1f} s.")
+    return " ".join(filter(None, sentences))
 
 
 def steps(measured: Measured, share: float, is_earlier: bool) -> str:

@@ -88,7 +88,12 @@ def test_rounding_is_named_and_an_exact_run_ends_with_pythons_bits(call):
     assert "Whole run: about" in ours.stderr and "in an earlier run" in ours.stderr
     exact = call("run", "--exact", "train.py")
     assert "In force: nothing." in exact.stderr and exact.stdout == plain
-    assert re.search(r"Whole run: about (1\.00|0\.\d+)x", exact.stderr)
+    figures = r"about ([\d.]+)x .* ([\d.]+) s of its ([\d.]+) s .*?(?:saved about ([\d.]+) s\.)?$"
+    gain, cost_s, run_s, uncollected_s = map(
+        float, re.search(figures, exact.stderr, re.M).groups(0)
+    )
+    assert gain == pytest.approx(1 + (uncollected_s - cost_s) / run_s, abs=0.01 + 0.1 / run_s)
+    assert "The training steps" not in exact.stderr
 
 
 @pytest.mark.slow

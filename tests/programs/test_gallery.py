@@ -1,15 +1,14 @@
 """Runs a few steps of each program in `benchmarks/programs`, with a model setting pinned."""
 
-import runpy
+import sys
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
-gallery = SimpleNamespace(
-    **runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gallery.py"))
-)
+with patch.object(sys, "path", [str(Path(__file__).parents[2] / "benchmarks"), *sys.path]):
+    gallery = import_module("gallery")
 
 pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 

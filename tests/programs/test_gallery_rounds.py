@@ -22,26 +22,36 @@ def runs(gallery, monkeypatch):
     seen = []
 
     def run(name, folder, start=(), steps=None, own_caches=False):
-        contender = "expert" if start else "python"
-        if start == gallery.AUTOTUNE_RUN:
-            contender = "second" if ("first", folder) in seen else "first"
-        seen.append((contender, folder))
-        seconds = {"python": 12, "expert": 8, "first": 10, "second": 6}[contender]
-        return gallery.Outcome(0, seconds, PRINTED, CLOSING if contender == "second" else "")
+        folder.mkdir(parents=True)
+        seen.append(("untimed", folder))
+
+    def race(commands):
+        seen.extend((contender, command.folder) for contender, command in commands.items())
+        seconds = {"python": 12, "expert": 8, "first": 10, "second": 6}
+        return {
+            key: gallery.Outcome(0, seconds[key], PRINTED, CLOSING if key == "second" else "")
+            for key in commands
+        }
 
     monkeypatch.setattr(gallery, "run", run)
+    monkeypatch.setattr(gallery, "race", race)
     return seen
 
 
-def test_a_cut_off_run_resumes_in_the_other_order_in_a_new_folder(gallery, runs, tmp_path):
+def test_each_second_run_follows_one_first_run_also_after_a_cut(gallery, runs, tmp_path):
     results = tmp_path / "results.jsonl"
     gallery.collect_rounds({"dcgan": 20}, 1, results)
     results.write_text(results.read_text() + '\n{"name": "dcg')
     gallery.collect_rounds({"dcgan": 20}, 2, results)
-    contenders, folders = zip(*runs)
-    assert " ".join(contenders) == "python expert first second first second expert python"
-    assert len(set(folders)) == 2
-    assert len(gallery.read_rounds(results)) == 2
+    histories = {}
+    for contender, folder in runs:
+        histories.setdefault(folder, []).append(contender)
+    assert list(histories.values()) == [
+        ["untimed", "second"],
+        ["python", "expert", "python", "expert"],
+        ["first", "second"],
+        ["first"],
+    ]
 
 
 def test_rounds_of_another_length_are_not_mixed_in(gallery, runs, tmp_path):
@@ -58,28 +68,28 @@ def test_the_tables_set_the_printed_gain_beside_the_measured(gallery, runs, tmp_
     assert "| num_threads: 1 |" in tables
 
 
-def test_the_fastest_candidate_that_finishes_is_picked(gallery, monkeypatch):
+def test_the_fastest_candidate_that_finishes_is_picked(gallery, monkeypatch, tmp_path):
     outcomes = [
         gallery.Outcome(0, 5, PRINTED, "MAIN 3.0"),
         gallery.Outcome(0, 9, PRINTED, "MAIN 2.0"),
         gallery.Outcome(1, 1, "", "MAIN 1.0"),
     ]
     monkeypatch.setattr(import_module("edits.dcgan"), "CANDIDATES", ["slow", "fast", "broken"])
-    monkeypatch.setattr(gallery, "run_in_turn", lambda *_: outcomes)
-    assert gallery.pick_edits("dcgan") == "fast"
+    monkeypatch.setattr(gallery, "race", lambda commands: dict(zip(commands, outcomes)))
+    assert gallery.pick_edits("dcgan", tmp_path) == "fast"
 
 
 @pytest.mark.parametrize("odd", [None, 0, 1, 2, 3])
 def test_exact_fails_if_any_run_ends_with_other_weights(gallery, monkeypatch, odd):
     texts = [PRINTED.replace("abc", "def") if index == odd else PRINTED for index in range(4)]
     outcomes = [gallery.Outcome(0, 1, text, "") for text in texts]
-    monkeypatch.setattr(gallery, "run_in_turn", lambda *_: outcomes)
+    monkeypatch.setattr(gallery, "run_in_order", lambda *_: outcomes)
     assert gallery.check_exact("dcgan", 20)[0] == (odd is None)
 
 
 def test_exact_fails_without_digests(gallery, monkeypatch):
     outcomes = [gallery.Outcome(0, 1, "RESULT [1.0]", "")] * 4
-    monkeypatch.setattr(gallery, "run_in_turn", lambda *_: outcomes)
+    monkeypatch.setattr(gallery, "run_in_order", lambda *_: outcomes)
     assert not gallery.check_exact("dcgan", 20)[0]
 
 

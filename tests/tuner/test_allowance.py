@@ -107,6 +107,13 @@ def test_an_exact_run_adds_workers_only_where_samples_draw_nothing(draws):
     assert bool(machine.tune(is_exact=True).tuned.settings.num_workers) != draws
 
 
+def test_combinations_do_not_time_a_winning_cache_off_again():
+    machine = ScriptedScript(Job(sample_s=1e-4, gains={FUSED: 1.3}), length_s=1000)
+    tuned = machine.tune().tuned
+    assert tuned.settings.cache == "memory" and "combinations" not in tuned.untried
+    assert not [each for each in timed(machine) if each.fused_optimizer and each.cache == "none"]
+
+
 def crowded(until_s):
     """Other programs make several threads 17 times slower, for a while."""
     machine = ScriptedScript(load=lambda run_s: 0.5 * (run_s < until_s), length_s=400)

@@ -14,6 +14,7 @@ from autotune.diagnosis.estimates import is_overhead
 from autotune.records import Balance, Facts, Shares
 from autotune.settings import (
     COMPILED_FOR,
+    IRREVERSIBLE,
     LOADING,
     RECORDED,
     REPLAYS,
@@ -133,15 +134,19 @@ class Moves:
         The cheap ones come first, by their hope, then their combinations, and then the kernels.
         """
         shares = self._training.shares(best)
-        quick = [*self._loader_moves(best, shares), *self._step_moves(best, shares)]
-        quick.sort(key=lambda move: -move.hope)
         combinations = Move(
             COMBINATIONS, hope=1.0, make=self._combine, setup_s=_OPTUNA_S, risk=_USUAL_RISK
         )
-        moves = [*quick, combinations, *self._kernel_moves(best, shares)]
+        moves = [*self._quick_moves(best), combinations, *self._kernel_moves(best, shares)]
         if self._training.must_stay_eager():
             moves = [move for move in moves if move.setting not in RECORDED]
         return [self._with_recompile_cost(move, best) for move in moves if self._could_pay(move)]
+
+    def _quick_moves(self, best: Settings) -> list[Move]:
+        """Return the moves that change no kernels, with the most hopeful first."""
+        shares = self._training.shares(best)
+        moves = [*self._loader_moves(best, shares), *self._step_moves(best, shares)]
+        return sorted(moves, key=lambda move: -move.hope)
 
     def _could_pay(self, move: Move) -> bool:
         """Return whether a move may gain what it needs to win. A pin or an endless run tries it."""
@@ -264,9 +269,19 @@ class Moves:
             self._inspect_data(with_workers=len(self._space.values("num_workers")) > 1)
         else:  # the loader takes too little time for its check to pay
             expensive += tuple(name for name in LOADING if name != "pin_memory")
-        with self._space.holding(best, expensive):
+        with self._space.holding(best, (*expensive, *self._settled(best))):
             start = next(self._space.starts(), best).with_values_from(best, tuple(self._space.held))
             return ablate_settings(trials, eager.tune_eager(trials, best, until), start, until)
+
+    def _settled(self, best: Settings) -> list[str]:
+        """Return the settings whose other values would only lose a run's time in combinations.
+
+        They are those that cannot save enough, a cache that has won, and what cannot be undone.
+        """
+        if self._is_endless:
+            return []
+        hopeless = [move.setting for move in self._quick_moves(best) if not self._could_pay(move)]
+        return [*hopeless, *IRREVERSIBLE, *(["cache"] if best.resident else [])]
 
     def _has_little_arithmetic(self, best: Settings) -> bool:
         """Return whether Python's overhead dominates the step.
