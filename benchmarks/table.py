@@ -4,7 +4,7 @@
 
 For each job it runs one `autotune search`, asks the peers for their picks, and takes the fastest of
 a few expert switch sets in a short pre-round. Every contender then warms up in a process of its
-own, and they are timed in turn, for nine rounds of a second. Autotune's are timed by `train.py`
+own, and they are timed in turn, for 15 rounds of 0.5 s. Autotune's are timed by `train.py`
 from the tuned file, and all others by `yardstick.py` in plain PyTorch. A cell is the median ratio
 to the job as written, round by round, with its range. The limit is the slower of the loader alone
 and the step alone, each with the best of the hand-tuned and tuned settings.
@@ -306,8 +306,8 @@ def main() -> None:
     parser.add_argument("--gpu", action="store_true", help="full sizes, on the GPU")
     parser.add_argument("--free", nargs="*", metavar="JOB", help="search again, given `epochs`")
     parser.add_argument("--budget", default="2m", help="for each search")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each measurement")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each measurement")
     parser.add_argument("--out", type=Path, help="default: build/benchmarks/cpu, or gpu")
     parser.add_argument("--report-only", action="store_true", help="use the saved figures")
     options = parser.parse_args()
