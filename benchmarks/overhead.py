@@ -135,7 +135,7 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=1.0)
     parser.add_argument("--only", choices=["time", "memory"])
     options = parser.parse_args()
-    if options.values_of != "memory":
+    if options.only != "memory":
         print(time_table(options.rounds, options.seconds), flush=True)
-    if options.values_of != "time":
+    if options.only != "time":
         print(memory_table())

@@ -118,7 +118,9 @@ def summarise(found: Figures) -> Figures:
     idle = WORKERS if same["settings"]["cache"] in ("memory", "device") else ()
 
     def is_winner(settings: Figures) -> bool:
-        return all(settings[name] == same["settings"][name] for name in settings.keys() - idle)
+        return all(
+            settings[name] == same["settings"][name] for name in same["settings"].keys() - idle
+        )
 
     # If the machine was faster during confirmation, the winner's own trial stands in.
     times = [

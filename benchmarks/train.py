@@ -29,7 +29,7 @@ def start(job: Job, settings: autotune.Settings, part: str = "both") -> Run:
         for _ in loader:
             pass
     workers = 0 if loader.cache else settings.num_workers
-    run = Run(lambda: loader, train_step, len(dataset), workers, settings.device).values_of(part)
+    run = Run(lambda: loader, train_step, len(dataset), workers, settings.device).only(part)
     if settings.compile != "none" or settings.cuda_graph:
         for _ in range(8):  # a recording is made after a few eager steps
             run.step(next(run.stream))

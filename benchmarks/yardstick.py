@@ -122,7 +122,7 @@ class Run:
         if self.device != "cpu":
             torch.accelerator.synchronize()
 
-    def values_of(self, part: str) -> "Run":
+    def only(self, part: str) -> "Run":
         """The `loader` with no step, or the `step` on a few batches that are already there."""
         if part == "loader":
             self.step = lambda batch: None
@@ -228,7 +228,7 @@ def start(job: Job, s: Switches, part: str = "both", build: Callable[..., Step] 
         volumes = any(p.dim() == 5 for p in model.parameters())
         model.to(memory_format=torch.channels_last_3d if volumes else torch.channels_last)
     epoch, rows = make_epoch(dataset, size, s), len(dataset) // size * size
-    return Run(epoch, build(job, model, s), rows, s.workers, s.device).values_of(part).warm_up()
+    return Run(epoch, build(job, model, s), rows, s.workers, s.device).only(part).warm_up()
 
 
 def parse(words: str) -> Switches:
