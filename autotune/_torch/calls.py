@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from autotune._torch.group import Group
 
-_FRAMES: Any = torch._C._dynamo.eval_frame
+_FRAMES: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
 # None unless the caller runs under a `torch.compile`.
 dynamo_callback: Callable[[], Any] = getattr(_FRAMES, "get_eval_frame_callback", lambda: None)
 

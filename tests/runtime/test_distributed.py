@@ -46,6 +46,7 @@ def train(way, batch_size):
         for batch in loader:
             step(batch)
         step.flush()
+    assert ("not replayed" in step.problem) == settings.is_replayed
     return model.state_dict()
 
 

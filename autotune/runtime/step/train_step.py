@@ -49,15 +49,16 @@ class TrainStep:
         self._keep_on_host = settings.keep_on_host
         self._updater = Updater(model, optimizer, settings, self.device, clip_norm)
         self._parallel: DistributedDataParallel | None = None
-        records = settings.is_replayed
+        self._why_no_replay = ""
         if distributed.world_size() > 1 or isinstance(model, DistributedDataParallel):
             self._parallel, step = distributed.parallel(model, step)
-            if records:
-                records = False
+            if settings.is_replayed:
+                self._why_no_replay = "a step is not replayed under DistributedDataParallel"
                 warn(
-                    "CUDA Graphs and tracing are off: they are not used under "
-                    "DistributedDataParallel. Search under torchrun for the best settings there."
+                    f"CUDA Graphs and tracing are off: {self._why_no_replay}. "
+                    "Search under torchrun for the best settings there."
                 )
+        records = settings.is_replayed and not self._why_no_replay
         self._backward = Backward(model, step, settings, self._updater, records=records)
         self.replay = self._backward.replay
         if settings.cuda_graph and settings.accumulate == 1:
@@ -148,7 +149,7 @@ class TrainStep:
     def problem(self) -> str:
         """Why one of the settings is not in force, or an empty string."""
         parts = (self._backward, self._updater.fused, self._updater.foreach)
-        return next((part.problem for part in parts if part and part.problem), "")
+        return next((part.problem for part in parts if part and part.problem), self._why_no_replay)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the warm-up's progress and the gradient scaler's state, for a checkpoint.
