@@ -25,7 +25,6 @@ _BLOCK_S = 0.004  # of calls in a row that are made one way
 _FEWEST_BLOCKS = 6  # on each side
 _MOST_BLOCKS = 32
 _MOST_SET_UPS = 64  # calls that were checked or compiled, after which there is no end of them
-_MOST_SPEEDUP = 10.0
 _ERRORS = 3.0  # standard errors by which an early verdict must be clear
 _ERROR_OF_MEDIAN = 1.86  # times the median deviation, over the root of the count
 _BETWEEN = "the script's own work between two calls"
@@ -42,11 +41,19 @@ class _Side:
 
 
 class _Gain(NamedTuple):
-    """What a setting saves, as a share of the time that the calls take without it."""
+    """What a setting saves, in the calls and between them.
+
+    Attributes:
+        share: The saving over the time that the calls take without the setting.
+        error: The standard error of that share.
+        speedup: One plus the saving over the time that the calls take with the setting.
+        saved_s: The saving in the trial itself.
+    """
 
     share: float = 0.0
     error: float = math.inf
-    saved_s: float = 0.0  # in the trial itself
+    speedup: float = 1.0
+    saved_s: float = 0.0
 
 
 def _variance_of_median(values: list[float]) -> float:
@@ -85,14 +92,6 @@ class EvaluationTrial:
         """The share of the calls' time that is saved, less one standard error."""
         return max(0.0, self.gain.share - self.gain.error)
 
-    @property
-    def speedup(self) -> float:
-        """The speed-up of the calls.
-
-        What is saved between them counts too, and so may exceed their time.
-        """
-        return 1 / max(1 - self.gain.share, 1 / _MOST_SPEEDUP)
-
     def choose(self) -> EvalSettings:
         """Return the way in which the next call is to be made."""
         return self._side.way
@@ -104,7 +103,7 @@ class EvaluationTrial:
         """
         if self.is_over:
             if self._side is self._with:
-                self.saved_s += (ended - began) * (self.speedup - 1)
+                self.saved_s += (ended - began) * (self.gain.speedup - 1)
             return
         if had_set_up:
             self._set_ups += 1
@@ -153,20 +152,24 @@ class EvaluationTrial:
         """
         ours = self._with
         theirs = self._without
-        whole_s = 0.0
+        without_s = 0.0
+        with_s = 0.0
         gained_s = 0.0
         saved_s = 0.0
         variance = 0.0
         for key, count in (ours.counts + theirs.counts).items():
             new = ours.medians.get(key)
             old = theirs.medians.get(key)
-            whole_s += 0 if key is _BETWEEN else count * statistics.median(old or new or ())
+            if key is not _BETWEEN:
+                without_s += count * statistics.median(old or new or ())
+                with_s += count * statistics.median(new or old or ())
             if new and old:
                 each_s = statistics.median(old) - statistics.median(new)
                 gained_s += count * each_s
                 saved_s += ours.counts[key] * each_s
                 variance += count**2 * (_variance_of_median(old) + _variance_of_median(new))
-        return _Gain(gained_s / whole_s, math.sqrt(variance) / whole_s, saved_s)
+        error = math.sqrt(variance) / without_s
+        return _Gain(gained_s / without_s, error, 1 + gained_s / with_s, saved_s)
 
 
 class EvaluationTuner:
@@ -260,7 +263,7 @@ class EvaluationTuner:
         if trial.sure_gain * share < LEAST_SAVED_SHARE:
             return False
         self.changes[trial.name] = trial.value
-        self._speedups[trial.name] = trial.speedup
+        self._speedups[trial.name] = trial.gain.speedup
         return True
 
     def _candidates(self) -> dict[tuple[str, Any], float]:

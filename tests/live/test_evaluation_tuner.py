@@ -25,6 +25,8 @@ class Job:
         self.factors = factors
         self.training_s = training_s
         self.call_s = call_s
+        self.between_s = 0.0
+        self.factor = 1.0  # of the latest call
         self.now_s = 0.0
         self.plain_s = 0.0
         self.tried = set()
@@ -40,16 +42,19 @@ class Job:
         way = evaluation.trial.choose() if evaluation.trial else evaluation.way
         took_s = self.call_s * len(x) * self.noise.uniform(0.95, 1.05)
         self.plain_s += took_s
+        self.factor = 1.0
         for name in filter(way._asdict().get, EvalSettings._fields):
-            took_s *= self.factors[name]
+            self.factor *= self.factors[name]
             self.tried.add(name)
-        self.now_s += took_s
+        self.now_s += took_s * self.factor
 
     def run(self, epochs, may_spend_s=5.0):
         for _ in range(epochs):
             with torch.no_grad():
                 for size in (3, 1) * 5:
                     self.net(torch.ones(size))
+                    self.now_s += self.between_s * self.factor
+                    self.plain_s += self.between_s
             self.hooks.evaluation.end_phase()
             self.now_s += self.training_s
             self.plain_s += self.training_s
@@ -106,6 +111,15 @@ def test_a_tiny_policy_gets_one_thread_and_no_compiler(make, two_threads):
     job.hooks.evaluation.end_phase = lambda: None  # one long rollout
     assert job.run(250, may_spend_s=100).changes == {"eval_threads": 1}
     assert job.tried == {"eval_threads"} and job.tuner.is_done
+
+
+def test_what_is_saved_between_the_calls_is_counted_once(make, two_threads):
+    job = make({"eval_threads": 0.8}, training_s=0.0, call_s=0.0001, layer=nn.Linear)
+    job.hooks.evaluation.end_phase = lambda: None
+    job.between_s = 0.001  # an environment's step, which saves as much as a whole call takes
+    tuner = job.run(400, may_spend_s=100)
+    assert tuner.changes == {"eval_threads": 1}
+    assert tuner.saved_s == pytest.approx(job.plain_s - job.now_s, rel=0.15)
 
 
 def test_the_threads_are_not_switched_for_a_short_call_in_each_step(make, two_threads):
