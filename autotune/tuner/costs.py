@@ -14,12 +14,11 @@ _FEWEST_STEPS = 3  # in a measurement: the warm-up, an epoch's first, and one fo
 _BRIEF_STEPS = 2  # the warm-up, and one more
 _CHECK_STEPS = 7  # in a numerics check
 _LEAST_PART = 0.5  # of a step, for a check on fewer samples, since its models take time to build
-# With a cold cache on two cores, a step of 40 operations takes 11 s to trace and 15 s to compile
-# with torch.compile. One of 600 takes 60 s and 45 s. Dynamo's reading is a part of each.
+# With a cold cache on two cores, a step of 40 operations takes 8 s to trace and 15 s to compile
+# with torch.compile, and one of 600 takes 45 s. Dynamo's reading is a part of each.
 _READING_S = 0.6
 _READING_OPERATION_S = 0.002
-_TRACING_S = 7.0
-_TRACING_OPERATION_S = 0.085
+_TRACING_S = 5.2
 _COMPILING_S = 12.2
 _COMPILING_OPERATION_S = 0.052
 # Only the first compilation pays these two.
@@ -97,9 +96,8 @@ class Costs:
         reading_s = _READING_S + _READING_OPERATION_S * operations
         if mode == "none":
             return reading_s
-        if mode == "traced":
-            return reading_s + _TRACING_S + _TRACING_OPERATION_S * operations
-        return reading_s + _COMPILING_S + _COMPILING_OPERATION_S * operations
+        fixed_s = _TRACING_S if mode == "traced" else _COMPILING_S
+        return reading_s + fixed_s + _COMPILING_OPERATION_S * operations
 
     def compile_s(self, settings: Settings) -> float:
         """Estimate the compiling that these settings still need, which is 0 once they have run."""
