@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ _POOLS = (
     os.path.join("concurrent", "futures", "thread.py"),
     os.path.join("multiprocessing", "pool.py"),
 )
+# A sandbox such as gVisor moves a thread's clock in ticks, between which a short job goes unseen.
+_HAS_THREAD_CLOCKS = sys.platform == "linux" and time.thread_time_ns() != time.thread_time_ns()
 
 
 class _Generator(NamedTuple):
@@ -64,9 +67,23 @@ def _generators() -> Iterator[_Generator]:
             yield _Generator(get_state, set_state, _comparable_torch_state)
 
 
-def _may_have_drawn(thread: threading.Thread) -> bool:
-    """Return whether this is another thread, and one that runs the script's code."""
+def _cpu_time_ns(thread: threading.Thread) -> int | None:
+    """Return how long a thread has run, or None if the system cannot say exactly."""
+    if not _HAS_THREAD_CLOCKS or thread.native_id is None:
+        return None
+    # Linux's id for that clock. `time.pthread_getcpuclockid` may crash on a thread that has ended.
+    clock = ~thread.native_id << 3 | 6
+    try:
+        return time.clock_gettime_ns(clock)
+    except OSError:
+        return None
+
+
+def _may_have_drawn(thread: threading.Thread, ran_before_ns: int | None) -> bool:
+    """Return whether this is another thread, and one that may have run the script's code since."""
     if thread is threading.current_thread() or thread.name == OUR_THREAD:
+        return False
+    if ran_before_ns is not None and ran_before_ns == _cpu_time_ns(thread):
         return False
     if (innermost := sys._current_frames().get(thread.ident or 0)) is None:
         return True  # it has ended meanwhile
@@ -81,12 +98,15 @@ def kept_generators() -> Iterator[None]:
     They are left if another of the script's threads may have drawn: it would get its numbers twice.
     It takes about 0.1 ms, which is too long for every step.
     """
-    threads = threading.enumerate()
+    ran_ns = {thread: _cpu_time_ns(thread) for thread in threading.enumerate()}
     saved = [(each, each.get_state()) for each in _generators()]
     try:
         yield
     finally:
         for each, state in saved:
             has_moved = each.comparable(each.get_state()) != each.comparable(state)
-            if has_moved and not any(map(_may_have_drawn, {*threads, *threading.enumerate()})):
+            if not has_moved:
+                continue
+            threads = {*ran_ns, *threading.enumerate()}
+            if not any(_may_have_drawn(thread, ran_ns.get(thread)) for thread in threads):
                 each.set_state(state)

@@ -1,7 +1,11 @@
 """Our failures stay with us, and the exceptions of a script's signal handlers reach the script."""
 
 import functools
+import random
 import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -9,7 +13,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from autotune.patches import Patches
-from autotune.runtime import guest, source
+from autotune.runtime import draws, guest, source
 from autotune.runtime.draws import kept_generators
 from autotune.runtime.guest import Guard, guard
 
@@ -143,3 +147,33 @@ def test_keeping_the_generators_adds_nothing_to_a_trace():
 
     graph = make_fx(doubled, tracing_mode="fake")(torch.ones(1)).graph
     assert [node.op for node in graph.nodes] == ["placeholder", "call_function", "output"]
+
+
+def wait_until_idle(thread):
+    before = None
+    while before != (before := draws._cpu_time_ns(thread)):
+        time.sleep(0.05)
+
+
+@pytest.fixture
+def pool():
+    """A pool with one idle thread, such as Inductor leaves behind."""
+    with ThreadPoolExecutor(1) as made:
+        wait_until_idle(made.submit(threading.current_thread).result())
+        yield made
+
+
+@pytest.mark.skipif(not draws._HAS_THREAD_CLOCKS, reason="an idle thread cannot be told")
+def test_our_draws_are_undone_beside_an_idle_thread(pool):
+    before = torch.get_rng_state()
+    with kept_generators():
+        torch.rand(1)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("has_clocks", [False, draws._HAS_THREAD_CLOCKS])
+def test_another_threads_draw_is_not_made_twice(pool, has_clocks, monkeypatch):
+    monkeypatch.setattr(draws, "_HAS_THREAD_CLOCKS", has_clocks)
+    with kept_generators():
+        theirs = pool.submit(random.random).result()
+    assert random.random() != theirs
