@@ -18,7 +18,9 @@ _PROFILE_S = 2.0
 _LONGEST_PROFILE_S = 10.0
 _COST_S = 0.1  # to import the profiler, and for its sampler
 _TRACING_COST = 6  # in steps, for the three that are traced
-_SAMPLING_COST = 0.03  # of the time for which the sampler runs
+# The part of its time that the sampler costs a loop. One that is mostly Python loses the most.
+_LEAST_SAMPLING_COST = 0.03
+_MOST_SAMPLING_COST = 0.25
 
 
 class Advice:
@@ -30,7 +32,8 @@ class Advice:
         self._device = device
         self._profiler: Profiler | None = None
         self._profile: Profile | None = None
-        self._step_s = 0.0
+        self._step_s = 0.0  # before the profile
+        self._sampled_from = (0, 0.0)  # the clock's steps and their time, as the tracing ended
         # Whether a profile may yet be started. Python 3.10 gets none, since tracing there rewrites
         # the dictionary that a script took from `locals()`.
         self.is_open = sys.version_info >= (3, 11)
@@ -46,10 +49,11 @@ class Advice:
         if not self.is_open or clock.step_s < _AFTER_S:
             return
         self._step_s = clock.step_s / clock.steps
+        most_s = _COST_S + _TRACING_COST * self._step_s + _MOST_SAMPLING_COST * _PROFILE_S
         # A graph hides the modules' calls, and the profiler's patch would have it compiled again.
         if hooks.models.is_on or hooks.steps.is_on or calls.has_compiled():
             self.is_open = False
-        elif spare_s > _COST_S + _TRACING_COST * self._step_s:
+        elif spare_s > most_s:
             from autotune.profiler.profiler import Profiler
 
             self.is_open = False
@@ -59,7 +63,10 @@ class Advice:
     def end_step(self) -> None:
         """Pass a step on to the profiler, and stop that when it is done."""
         assert self._profiler
+        traced_s = self._profiler.traced_s
         self._profiler.end_step()
+        if self._profiler.traced_s != traced_s:
+            self._sampled_from = self._hooks.clock.steps, self._hooks.clock.step_s
         if self._profiler.is_done:
             self.stop()
 
@@ -71,7 +78,15 @@ class Advice:
         self._profiler = None
         self._profile = profiler.stop()
         traced_s = max(0.0, profiler.traced_s - profiler.traced_steps * self._step_s)
-        self._account.charge(traced_s + _SAMPLING_COST * self._profile.samples.total_s)
+        self._account.charge(traced_s + self._sampling_cost() * self._profile.samples.total_s)
+
+    def _sampling_cost(self) -> float:
+        """Return the part of the sampled steps' time by which they were slower than before."""
+        clock = self._hooks.clock
+        steps, step_s = self._sampled_from
+        sampled_s = clock.step_s - step_s
+        slowed = 1 - (clock.steps - steps) * self._step_s / sampled_s if sampled_s else 0.0
+        return min(max(slowed, _LEAST_SAMPLING_COST), _MOST_SAMPLING_COST)
 
     def line(self) -> str:
         """Return the largest finding that needs an edit, or nothing if none is known."""

@@ -159,7 +159,7 @@ net = torch.nn.Linear(512, 1)
 optimizer = torch.optim.SGD(net.parameters(), 1e-3)
 states = list(np.ones((64, 512), np.float32))
 began = time.monotonic()
-while time.monotonic() - began < 22:
+while time.monotonic() - began < 50:
     batch = torch.tensor(states)
     optimizer.zero_grad()
     net(batch).square().mean().backward()
