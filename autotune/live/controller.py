@@ -476,7 +476,9 @@ class Controller:
         self.timed = _searched(changes), outcome.tuned.measured
         self.account.follow(outcome.tuned.settings, outcome.tuned.measured.speedup)
         notes = [*outcome.tuned.notes, *self.not_reached()]
-        self.outcome = replace(outcome.revised(notes=notes), edits=self.edits)
+        self.outcome = replace(
+            outcome.revised(notes=notes), edits=self.edits, step_share=self.hooks.clock.step_share
+        )
         self._save_progress()
 
     def _finalize(self) -> None:

@@ -158,7 +158,8 @@ def show(outcome: Outcome, tuned_path: str) -> None:
     if outcome.tuned.notes:
         screen.section("Notes", outcome.tuned.notes)
     if after := outcome.after:
-        screen.section(f"What limits the job now: {text.bottleneck(after)}", after.findings)
+        title = f"What limits {text.timed_part(outcome)} now: {text.bottleneck(after)}"
+        screen.section(title, after.findings)
     if outcome.edits is not None:
         screen.section(f"`autotune run` applies {tuned_path}.", outcome.edits)
         return

@@ -21,6 +21,7 @@ _SLOW_PART = {
 }
 _LEAST_SETUP_SHOWN_S = 0.1
 _LEAST_GAIN_SHOWN = 1.05
+_WHOLE_LOOP = 0.95  # the steps' share from which their figures stand for the loop's
 WORTH_MEANS = "Worth: roughly, the tuned speed over the speed with that one setting put back."
 PARTS_OVERLAP = "Each part is timed alone. With workers they overlap, so they need not add up."
 
@@ -69,6 +70,12 @@ def summary(outcome: Outcome) -> list[str]:
     has_setup = measured.setup_s >= _LEAST_SETUP_SHOWN_S
     setup = f", after up to {duration(measured.setup_s)} of set-up" if has_setup else ""
     lines = [f"From {before} to {after} samples/s{setup}."]
+    if outcome.step_share < _WHOLE_LOOP:
+        whole = 1 + outcome.step_share * (measured.speedup - 1)
+        lines.append(
+            f"These figures are of the training steps, {outcome.step_share:.0%} of the loop, so "
+            f"they make the loop about {times(whole)} as fast. `autotune diagnose` shows the rest."
+        )
     if not measured.confirmed:
         lines.append(
             "It was not timed again beside the baseline, so the figure may flatter it. "
@@ -84,6 +91,11 @@ def summary(outcome: Outcome) -> list[str]:
             f"{number(same_batch.measured.samples_per_s)} samples/s."
         )
     return lines + job_time(outcome)
+
+
+def timed_part(outcome: Outcome) -> str:
+    """Name what the search has timed."""
+    return "the training steps" if outcome.step_share < _WHOLE_LOOP else "the job"
 
 
 def job_time(outcome: Outcome) -> list[str]:

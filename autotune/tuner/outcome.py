@@ -23,6 +23,7 @@ class Outcome:
     worth: dict[str, float] = field(default_factory=dict)  # speed-up lost by putting one back
     curves: list[Curve] = field(default_factory=list)
     edits: list[str] | None = None  # for a script: the changes as plain PyTorch
+    step_share: float = 1.0  # for a script: the part of its loop that the timed steps take
 
     def revised(self, **fields: Any) -> "Outcome":
         """Return a copy with some fields of the tuned file replaced."""

@@ -106,6 +106,12 @@ def test_changes_come_in_order_of_worth():
     assert ("lr", "0.001", "0.002", None) in changes
 
 
+def test_a_scripts_figures_say_what_its_whole_loop_gains():
+    with_rollouts = replace(outcome(measured={"speedup": 1.5}), step_share=0.2)
+    assert "20% of the loop, so they make the loop about 1.10x" in str(text.summary(with_rollouts))
+    assert "of the loop" not in str(text.summary(outcome()))
+
+
 def test_headline_says_how_far_to_trust_the_figure():
     assert text.headline(outcome()) == "4.80x the baseline's speed (4.60x to 5.00x)"
     assert "unconfirmed" in text.headline(outcome(measured={"confirmed": False}))
