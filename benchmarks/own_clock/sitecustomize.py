@@ -13,8 +13,9 @@ from typing import Any
 
 import psutil
 
-with open(os.environ["TURNS_MISSED"], "r+b") as file:
-    missed = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
+# Only for reading: a file that is open for writing would cost the script autotune's shorter exit.
+with open(os.environ["TURNS_MISSED"], "rb") as file:
+    missed = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).cast("d")
 
 
 def own(read: Callable[[], Any], subtract: Callable[[Any], Any]) -> Callable[..., Any]:
