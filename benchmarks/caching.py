@@ -4,8 +4,8 @@
 
 MONAI: `photo_crops` with `cache: prefix`, in turns with MONAI's CacheDataset set up by hand, each
 at its best number of workers. The accelerator is emulated.
-Disk: a new process's first epoch of `parquet_landmarks`, loader alone, from the disk cache and from
-its files, which the system has in memory.
+Disk: a new process's first two epochs of `parquet_landmarks`, loader alone, from the disk cache and
+from its files, which the system has in memory.
 Memory: what `cache: prefix` adds to a process and its two workers, over the bytes that it keeps.
 """
 
@@ -14,6 +14,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise
 from statistics import median
 
 import contest
@@ -74,21 +75,29 @@ def against_monai() -> str:
     return spread(ratios(*best))
 
 
-def first_epoch_s(job: Job, cache: str) -> float:
+def two_epochs_s(job: Job, cache: str) -> list[float]:
     torch.set_num_threads(1)
-    dataset, settings = job.make_dataset(), autotune.Settings(batch_size=64, cache=cache)
+    dataset = job.make_dataset()
+    settings = autotune.Settings(batch_size=64, cache=cache)
     make_loader = autotune.make_loader
-    began = time.perf_counter()
-    for _ in DataLoader(dataset, 64) if cache == "none" else make_loader(dataset, settings):
-        pass
-    return time.perf_counter() - began
+    times = [time.perf_counter()]
+    loader = DataLoader(dataset, 64) if cache == "none" else make_loader(dataset, settings)
+    for _ in range(2):
+        for _ in loader:
+            pass
+        times.append(time.perf_counter())
+    return [ended - began for began, ended in pairwise(times)]
 
 
-def from_disk() -> str:
+def from_disk() -> list[list[str]]:
     job = Job(contest.CONFIGS / "parquet_landmarks.yaml")
-    files, disk = (partial(first_epoch_s, job, cache) for cache in ("none", "disk"))
+    files, disk = (partial(two_epochs_s, job, cache) for cache in ("none", "disk"))
     contest.isolated(disk)
-    return spread([contest.isolated(files) / contest.isolated(disk) for _ in range(ROUNDS)])
+    rounds = [ratios(contest.isolated(files), contest.isolated(disk)) for _ in range(ROUNDS)]
+    return [
+        [f"{name} epoch from disk, over the files", spread(speeds), "10x"]
+        for name, speeds in zip(("First", "Second"), zip(*rounds))
+    ]
 
 
 def _tree_bytes() -> int:
@@ -126,5 +135,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ["AUTOTUNE_CACHE_DIR"] = folder
         rows = [["Speed over MONAI's CacheDataset", against_monai(), "1x"]]
-        rows += [["First epoch from disk, over the files", from_disk(), "10x"], *memory()]
+        rows += [*from_disk(), *memory()]
     print(contest.markdown(["What", "Measured", "Target"], rows))
