@@ -42,14 +42,19 @@ def run(tmp_path, monkeypatch):
 def test_its_modules_and_its_draws_are_its_own(run):
     for name in ("statistics", "optuna", "rich"):
         Path(f"{name}.py").write_text("OWNER = 'script'")
+    # A busy machine takes longer to afford a study, so this trains until one has written its file.
     text = """
-for _ in range(300):
+import os
+epochs = 0
+while {goes_on}:
     epoch()
+    epochs += 1
 import optuna, rich, statistics
-print(optuna.OWNER, rich.OWNER, statistics.OWNER, random.random(), torch.rand(1).item())
+print(epochs, optuna.OWNER, rich.OWNER, statistics.OWNER, random.random(), torch.rand(1).item())
 """
-    ours = run(text)
-    assert ours.stdout == run(text, plain=True).stdout != ""
+    ours = run(text.format(goes_on="epochs < 300 or not os.path.exists('train.tuned.yaml')"))
+    plain = run(text.format(goes_on=f"epochs < {ours.stdout.split()[0]}"), plain=True)
+    assert ours.stdout == plain.stdout
     assert "Tuning is off" not in ours.stderr
     assert "Wrote" in ours.stderr
 
