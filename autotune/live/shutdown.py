@@ -25,6 +25,8 @@ from autotune.runtime import source
 _SCANS_PER_COLLECTION = 16.0  # what collecting at exit takes, in units of one look at all objects
 _FORGETTING = ("RESUME", "LOAD_CONST", "LOAD_FAST", "STORE_ATTR", "RETURN_")  # instructions
 _HANDLING = ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH")  # the last two until Python 3.10
+# nanobind, on which Triton 3.9 is built, prints a page about leaks if its functions outlive Python.
+_REPORTS_LEAKS = "nb_func"
 _IN_MEMORY = (io.BytesIO, io.StringIO)
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
@@ -64,7 +66,9 @@ def _only_forgets(kind: type) -> bool:
 def _may_be_finalized(kind: type) -> bool:
     """Return whether anything can happen when an instance dies, or when what it refers to does."""
     has_finalizer = any("__del__" in vars(base) for base in kind.__mro__)
-    return kind is weakref.ref or (has_finalizer and not _only_forgets(kind))
+    if kind is weakref.ref or kind.__name__ == _REPORTS_LEAKS:
+        return True
+    return has_finalizer and not _only_forgets(kind)
 
 
 def _standard_streams() -> set[int]:

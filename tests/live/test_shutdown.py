@@ -59,6 +59,7 @@ UNFINISHED = {
             done = property(None, lambda self, value: print("saved"))
             def __del__(self): self.done = True
         saver = Saver()""",
+    "extension_that_reports_leaks": "function = type('nb_func', (), {})()",
     "unhashable_class": """
         class Odd(type): __hash__ = None
         odd = Odd("Kind", (), {})()""",
