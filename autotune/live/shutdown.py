@@ -65,9 +65,9 @@ def _only_forgets(kind: type) -> bool:
 
 def _may_be_finalized(kind: type) -> bool:
     """Return whether anything can happen when an instance dies, or when what it refers to does."""
-    has_finalizer = any("__del__" in vars(base) for base in kind.__mro__)
     if kind is weakref.ref or kind.__name__ == _REPORTS_LEAKS:
         return True
+    has_finalizer = any("__del__" in vars(base) for base in kind.__mro__)
     return has_finalizer and not _only_forgets(kind)
 
 

@@ -54,7 +54,7 @@ print(epochs, optuna.OWNER, rich.OWNER, statistics.OWNER, random.random(), torch
 """
     ours = run(text.format(goes_on="epochs < 300 or not os.path.exists('train.tuned.yaml')"))
     plain = run(text.format(goes_on=f"epochs < {ours.stdout.split()[0]}"), plain=True)
-    assert ours.stdout == plain.stdout
+    assert ours.stdout == plain.stdout != ""
     assert "Tuning is off" not in ours.stderr
     assert "Wrote" in ours.stderr
 
