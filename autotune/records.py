@@ -193,6 +193,7 @@ class StepFacts:
     recurrent: bool = False
     anomaly_detection: bool = False
     no_foreach: str = "no optimizer has a `foreach` form that is not in use"
+    needs_dynamo_import: bool = False
 
 
 @dataclass(frozen=True)

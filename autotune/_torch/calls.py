@@ -74,6 +74,11 @@ def is_slice(tensor: Tensor) -> bool:
     return tensor._base is not None and tensor._base.numel() > 2 * tensor.numel()
 
 
+def is_dynamo_imported() -> bool:
+    """Return whether Dynamo is imported, as it is once a script has made an optimizer."""
+    return "torch._dynamo" in sys.modules
+
+
 def has_compiled() -> bool:
     """Return whether Dynamo has met any frame in this process. It does not import Dynamo."""
     utils = sys.modules.get("torch._dynamo.utils")

@@ -376,15 +376,8 @@ class Models:
     def _start_evaluator(self) -> "Forward | None":
         """Make the engine for `eval_compile`, or drop that setting if Dynamo is not available."""
         drop = self.evaluation.drop
-        began = perf_counter()
-        if problem := support.why_no_dynamo():
-            drop("eval_compile", Reason(problem, Cause.NO_COMPILER))
-        else:
-            from autotune.runtime.forward.engine import Forward
-
-            plan = Plan(compile="default")
-            self.evaluator = Forward(plan, lambda _, reason: drop("eval_compile", reason))
-        self._clock.own_s += perf_counter() - began
+        plan = Plan(compile="default")
+        self.evaluator = self._new_engine(plan, lambda _, reason: drop("eval_compile", reason))
         return self.evaluator
 
     def entry_for_layer(self, module: nn.Module) -> Any:
@@ -475,16 +468,27 @@ class Models:
             self._drop("tf32", OWN_PRECISION)
         if variant.autocast == "fp16":
             self._drop("autocast", _NO_SCALER)
-        if self.engine is None:
-            if problem := support.why_no_dynamo():
-                for name in self._plan.settings:
-                    self._drop(name, Reason(problem, Cause.NO_COMPILER))
-                return None
+        self.engine = self.engine or self._new_engine(self._plan, self._drop)
+        if self.engine:
+            self.engine.plan = self._plan
+        return self.engine
+
+    def _new_engine(self, plan: Plan, drop: Callable[[str, str], None]) -> "Forward | None":
+        """Make an engine, or drop the plan's settings if Dynamo is not available.
+
+        That may import Dynamo, which takes over a second and counts as our own time.
+        """
+        began = perf_counter()
+        engine = None
+        if problem := support.why_no_dynamo():
+            for name in plan.settings:
+                drop(name, Reason(problem, Cause.NO_COMPILER))
+        else:
             from autotune.runtime.forward.engine import Forward
 
-            self.engine = Forward(self._plan, self._drop)
-        self.engine.plan = self._plan
-        return self.engine
+            engine = Forward(plan, drop)
+        self._clock.own_s += perf_counter() - began
+        return engine
 
     def _call_engine(
         self,

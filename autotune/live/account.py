@@ -17,6 +17,19 @@ class _Period:
 
     speedup: float
     seconds: float = 0.0
+    steps: int = 0
+
+    def saved_s(self, highest: float, plain_step_s: float) -> float:
+        """Return the time that these steps have saved, with a speed-up of at most `highest`.
+
+        Steps that have become slower since they were timed save no more than they did then. The
+        cause may add as much to a plain step, or may be a cost of the settings themselves.
+        """
+        speedup = min(self.speedup, highest)
+        saved_s = self.seconds * (speedup - 1)
+        if not plain_step_s or speedup < 1:
+            return saved_s
+        return min(saved_s, self.steps * plain_step_s * (1 - 1 / speedup))
 
 
 class Account:
@@ -69,6 +82,7 @@ class Account:
             self._saved_filling_s += max(0.0, min(saved_s, seconds * (self.speedup - 1)))
         else:
             self._periods[-1].seconds += seconds
+            self._periods[-1].steps += clock.steps - self._steps
         self._steps = clock.steps
         self._step_s = clock.step_s
 
@@ -84,7 +98,7 @@ class Account:
         clock = self._hooks.clock
         # An earlier leader's figure may date from a time of other load.
         highest = max(1.0, self.speedup)
-        saved_s = sum(each.seconds * (min(each.speedup, highest) - 1) for each in self._periods)
+        saved_s = sum(each.saved_s(highest, self.plain_step_s) for each in self._periods)
         saved_s += self._saved_filling_s + self.saved_elsewhere_s()
         # What the script's imports were spared pays for our own first.
         starting_s = self._starting_s - imports.spared_s()

@@ -63,10 +63,9 @@ class Advice:
     def end_step(self) -> None:
         """Pass a step on to the profiler, and stop that when it is done."""
         assert self._profiler
-        traced_s = self._profiler.traced_s
-        self._profiler.end_step()
-        if self._profiler.traced_s != traced_s:
+        if self._profiler.is_tracing:
             self._sampled_from = self._hooks.clock.steps, self._hooks.clock.step_s
+        self._profiler.end_step()
         if self._profiler.is_done:
             self.stop()
 

@@ -249,8 +249,7 @@ class Controller:
             settings = handlers.baseline.replace(**self.files.saved.changes)
             self.timed = _searched(handlers.changes(settings)), measured
             self.earlier_speedup = measured.speedup
-            samples = handlers.baseline.batch_size * handlers.setup.world_size
-            self.account.plain_step_s = samples / measured.baseline_samples_per_s
+            handlers.take_plain_pace(measured.baseline_samples_per_s)
             if self.timed[0] == _searched(changes):
                 self.account.follow(
                     handlers.baseline.replace(**self._first_changes), measured.speedup
@@ -475,6 +474,7 @@ class Controller:
         changes = self._found_changes
         self.timed = _searched(changes), outcome.tuned.measured
         self.account.follow(outcome.tuned.settings, outcome.tuned.measured.speedup)
+        self.handlers.take_plain_pace(outcome.tuned.measured.baseline_samples_per_s)
         notes = [*outcome.tuned.notes, *self.not_reached()]
         self.outcome = replace(
             outcome.revised(notes=notes), edits=self.edits, step_share=self.hooks.clock.step_share

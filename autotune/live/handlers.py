@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from autotune._torch import calls
 from autotune.capabilities import SCRIPT
 from autotune.diagnosis import estimates
 from autotune.errors import Cause
@@ -16,6 +17,7 @@ from autotune.hooks.module import Coverage
 from autotune.live.account import Account
 from autotune.live.probes import job, loader_inspection, reach, timing
 from autotune.live.probes.timing import Pace, Steps
+from autotune.machine import allocator
 from autotune.machine.usage import Meter
 from autotune.measure import requests
 from autotune.records import (
@@ -100,6 +102,12 @@ class ScriptHandlers:
         """Return how settings differ from the script's own, leaving out the derived ones."""
         changes = settings.changes_from(self.baseline)
         return {name: value for name, value in changes.items() if name not in DERIVED}
+
+    def take_plain_pace(self, samples_per_s: float) -> None:
+        """Tell the account the speed of the script as written, if that is known."""
+        if samples_per_s:
+            samples = self.baseline.batch_size * self.setup.world_size
+            self.account.plain_step_s = samples / samples_per_s
 
     def why_not(self, name: str, value: Any) -> str:
         """Return why this script cannot have a value of a setting, if it cannot."""
@@ -186,6 +194,7 @@ class ScriptHandlers:
             no_recording=self.no_replay,
             anomaly_detection=torch.is_anomaly_enabled(),
             recurrent=model.has("CudnnRnn"),
+            needs_dynamo_import=not calls.is_dynamo_imported(),
         )
 
     def _split(self, request: requests.MeasureParts) -> Split:
@@ -331,7 +340,8 @@ class ScriptHandlers:
         """Start keeping freed memory, and return what that saves in each step.
 
         It cannot be undone, so this one figure serves all later comparisons. It goes by the lowest
-        of several timings, since a young process pages far more while its heap grows.
+        of several timings, since a young process pages far more while its heap grows. It is no more
+        than the kernel took, or than so many page faults usually take.
         """
         sides = []
         for keeps in (False, True):
@@ -341,7 +351,10 @@ class ScriptHandlers:
                 paces.append((yield from self._pace(side, window_s, math.inf)))
             sides.append(paces)
         before_s, after_s = (min(pace.work_s for pace in paces) for paces in sides)
-        return min(max(0.0, before_s - after_s), *(pace.system_s for pace in sides[0]))
+        limits_s = [pace.system_s for pace in sides[0]]
+        if faults := min(pace.page_faults for pace in sides[0]):
+            limits_s.append(faults * allocator.page_fault_s())
+        return min(max(0.0, before_s - after_s), *limits_s)
 
     def _time(self, request: requests.MeasureThroughput) -> Steps[Timing | Failure]:
         """Time some settings, as they will run once their cache is full."""
@@ -367,10 +380,10 @@ class ScriptHandlers:
         if failure := self._failure(changes):
             return failure
         self._real_step_s[settings] = pace.total_s
-        if settings == self.baseline:
-            self.account.plain_step_s = pace.total_s
         if not settings.keep_freed_memory:
             pace = replace(pace, work_s=pace.work_s + self.paging_s)
+        if settings == self.baseline:
+            self.account.plain_step_s = pace.total_s
         steps = hooks.clock.steps - steps_before
         batches_per_step = (loader.batches - batches_before) / steps if loader else 0
         wait_s = self._full_cache.wait_s(pace.work_s, batches_per_step or 1) if has_cache else None

@@ -68,6 +68,11 @@ class Profiler:
         return self._trace.steps
 
     @property
+    def is_tracing(self) -> bool:
+        """Whether the next step is traced, and so takes several times its usual time."""
+        return self._sampler is None
+
+    @property
     def is_done(self) -> bool:
         return self._timed_steps > 0 and perf_counter() - self._began > self._seconds
 

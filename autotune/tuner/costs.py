@@ -17,6 +17,7 @@ _LEAST_PART = 0.5  # of a step, for a check on fewer samples, since its models t
 # With a cold cache on two cores, a step of 40 operations takes 8 s to trace and 15 s to compile
 # with torch.compile, and one of 600 takes 45 s. Dynamo's reading is a part of each.
 _READING_S = 0.6
+_IMPORT_DYNAMO_S = 1.3
 _READING_OPERATION_S = 0.002
 _TRACING_S = 5.2
 _COMPILING_S = 12.2
@@ -94,6 +95,8 @@ class Costs:
         """
         operations = self._facts.step.operations
         reading_s = _READING_S + _READING_OPERATION_S * operations
+        if self._facts.step.needs_dynamo_import:
+            reading_s += _IMPORT_DYNAMO_S
         if mode == "none":
             return reading_s
         fixed_s = _TRACING_S if mode == "traced" else _COMPILING_S

@@ -19,6 +19,7 @@ class Profiler:
 
     traced_s = 0.0
     traced_steps = 1
+    is_tracing = True
 
     def __init__(self, seconds, longest_s):
         self.steps = 0
@@ -28,6 +29,7 @@ class Profiler:
 
     def end_step(self):
         self.traced_s = STEP_S
+        self.is_tracing = False
         self.steps += 1
         self.is_done = self.steps > 100
 

@@ -607,6 +607,12 @@ def test_a_first_step_is_estimated_as_it_was_measured(operations, mode, seconds)
     assert costs.compile_s(Settings(compile=mode)) == costs.first_step_s(mode) * (mode != "none")
 
 
+def test_a_script_with_no_optimizer_must_also_afford_the_import_of_dynamo():
+    machine = Scripted(step=StepFacts(operations=600, needs_dynamo_import=True))
+    costs = Search(machine.context())._begin(None, False).costs
+    assert costs.first_step_s("none") == pytest.approx(3.1)
+
+
 def test_numerics_pass_only_once_they_were_compared():
     checker = Search(Scripted().context())._begin(None, False).checker
     settings = Settings(autocast="bf16")

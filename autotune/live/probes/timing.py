@@ -13,6 +13,7 @@ import torch
 from autotune.hooks.clock import PAUSE
 from autotune.hooks.install import TrainingHooks
 from autotune.live.probes import loader_inspection
+from autotune.machine import allocator
 from autotune.runtime import process
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Pace:
     backward_s: float
     update_s: float
     cut_short: bool
+    page_faults: float = 0.0
 
     @property
     def total_s(self) -> float:
@@ -103,6 +105,7 @@ def measure(
     data_s = clock.data_s
     starts_s = loaders.starts_s
     system_s = os.times().system
+    faults = allocator.page_faults()
     first_data_s = data_s
     batches = loader.batches if loader else 0
     spent_s = 0.0
@@ -142,6 +145,7 @@ def measure(
         backward_s=statistics.median(backward),
         update_s=statistics.median(update),
         cut_short=is_too_slow,
+        page_faults=(allocator.page_faults() - faults) / count,
     )
 
 
