@@ -106,8 +106,9 @@ class Account:
         run_s = time.monotonic() - self._began
         if self.shutdown.is_quick:
             uncollected_s += self.shutdown.collection_s
-        else:
+        elif self.shutdown.collection_s:
             run_s += self.shutdown.collection_s
+            uncollected_s = 0.0  # the exit makes up for what the imports left uncollected
         own_s = max(0.0, starting_s) + clock.own_s + self.shutdown.cost_s
         return Balance(
             run_s=run_s,

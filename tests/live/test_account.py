@@ -8,20 +8,26 @@ import scripts
 import torch
 from torch import nn
 
+from autotune import imports
 from autotune.live.account import Account
+from autotune.live.shutdown import Shutdown
 from autotune.runtime import support
 from autotune.settings import Settings
 
 
+def hooks_with_no_steps():
+    clock = SimpleNamespace(steps=0, step_s=0.0, own_s=0.0, step_share=1.0)
+    return SimpleNamespace(clock=clock, loaders=SimpleNamespace(training=None))
+
+
 def saved_s(step_s):
     """Return the saving of 1,000 steps that were timed at 1 ms, where plain ones take 4 ms."""
-    clock = SimpleNamespace(steps=0, step_s=0.0, own_s=0.0, step_share=1.0)
-    hooks = SimpleNamespace(clock=clock, loaders=SimpleNamespace(training=None))
+    hooks = hooks_with_no_steps()
     account = Account(hooks, time.monotonic(), starting_s=1e6)
     account.plain_step_s = 0.004
     account.follow(Settings(fused_optimizer=True), 4.0)
-    clock.steps = 1000
-    clock.step_s = 1000 * step_s
+    hooks.clock.steps = 1000
+    hooks.clock.step_s = 1000 * step_s
     return account.balance().saved_s
 
 
@@ -32,6 +38,14 @@ def test_steps_that_have_slowed_down_save_no_more_than_when_they_were_timed():
 
 def test_steps_on_a_machine_that_has_sped_up_save_less():
     assert saved_s(0.0005) == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize(("is_quick", "spared_s"), [(True, 1.3), (False, 0.0)])
+def test_garbage_collection_is_spared_only_if_the_exit_is_short(monkeypatch, is_quick, spared_s):
+    monkeypatch.setattr(imports, "spared_s", lambda: 0.5)
+    account = Account(hooks_with_no_steps(), time.monotonic(), starting_s=0.2)
+    account.shutdown = Shutdown(is_quick, collection_s=1.0)
+    assert account.balance().saved_s == pytest.approx(spared_s)
 
 
 @pytest.mark.skipif(bool(support.why_no_recording()), reason="this torch gets no autocast")
