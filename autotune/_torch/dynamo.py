@@ -125,7 +125,7 @@ def _kept_validation() -> Iterator[None]:
         torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()  # so that the user's still does
 
 
-def compile(function: Any, **options: Any) -> Any:
+def compile(function: Callable[..., Any], **options: Any) -> Any:
     """Call torch.compile, and keep the distributions' checks of their arguments."""
     with _kept_validation():
         return torch.compile(function, **options)
@@ -219,7 +219,7 @@ def independent_sizes() -> AbstractContextManager[None]:
     return _config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
 
 
-def own_copy(function: Any) -> Any:
+def own_copy(function: Callable[..., Any]) -> Any:
     """Copy a function, since Dynamo keeps what it compiles on its code and in its globals.
 
     It keeps the sizes that it has seen under the function's name.
@@ -236,7 +236,7 @@ def _entry_finder() -> Any:
 class Entry:
     """A compiled function's rewritten code and its guards, without torch.compile's wrappers."""
 
-    def __init__(self, entry: Any, function: Any, run: Callable[..., Any]) -> None:
+    def __init__(self, entry: Any, function: Callable[..., Any], run: Callable[..., Any]) -> None:
         scope = function.__globals__
         scope |= {name: run for name in entry.code.co_names if name.startswith("__compiled_fn")}
         self.call = types.FunctionType(entry.code, scope)
@@ -245,7 +245,7 @@ class Entry:
         self._check = self._guards.root.check
 
     @classmethod
-    def of(cls, function: Any, run: Callable[..., Any]) -> "Entry | None":
+    def of(cls, function: Callable[..., Any], run: Callable[..., Any]) -> "Entry | None":
         """Return a function's newest entry, with `run` for its graph, if Dynamo shows it."""
         find = _entry_finder()
         entries = find(function) if find else ()
@@ -291,7 +291,7 @@ def _remembers(x: torch.Tensor) -> Any:
     return x + _memoised()
 
 
-def _compiled_once(function: Any, *arguments: Any) -> Any:
+def _compiled_once(function: Callable[..., Any], *arguments: Any) -> Any:
     copy = own_copy(function)
     with strict(lambda file: file == __file__, **RECORDING_OPTIONS):
         compile(copy, backend=lambda graph, _: graph.forward, fullgraph=True)(*arguments)
@@ -310,7 +310,7 @@ def _notices_a_new_hook() -> bool:
         return not entry.holds(named)
 
 
-def _refuses(function: Any, why: str) -> bool:
+def _refuses(function: Callable[..., Any], why: str) -> bool:
     """Return whether Dynamo refuses to compile `function`, with `why` in its error."""
     try:
         _compiled_once(function, torch.zeros(1, device="cpu"))

@@ -1,14 +1,21 @@
 """What the dispatcher knows about an operator, and what else a module's call runs."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from autotune._torch.group import Group
 
+# What a dispatch mode is given. Importing this module must need no private name.
+if TYPE_CHECKING:
+    Operator = torch._ops.OpOverload
+else:
+    Operator = object
 
-def written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+
+def written(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """Return the arguments that the operator declares that it changes."""
     if not op._schema.is_mutable:
         return []
@@ -20,13 +27,13 @@ def written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return [each for each in found if isinstance(each, Tensor)]
 
 
-def reads_only_shapes(op: Any) -> bool:
+def reads_only_shapes(op: Operator) -> bool:
     """Return whether this is an operator such as `zeros_like` or `new_empty`."""
     name = op.overloadpacket.__name__
     return bool(name.endswith("_like") or name.startswith("new_"))
 
 
-def indices(op: Any, args: Any) -> list[tuple[int, Tensor]]:
+def indices(op: Operator, args: Sequence[Any]) -> list[tuple[int, Tensor]]:
     """Return each tensor that indexes the first argument, after the dimension that it indexes."""
     name = op.overloadpacket.__name__.strip("_")
     if name in ("index", "index_put", "index_put_impl"):
@@ -43,7 +50,7 @@ def call_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def shape_depends_on_values(op: Any, args: Any) -> bool:
+def shape_depends_on_values(op: Operator, args: Sequence[Any]) -> bool:
     """Return whether the shape of an operator's result depends on its arguments' values."""
     if op is torch.ops.aten.index.Tensor:
         return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in args[1])

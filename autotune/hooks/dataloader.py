@@ -328,7 +328,7 @@ class Loaders:
         if not isinstance(own, FunctionType):
             return
 
-        def iterate(loader: Any) -> Any:
+        def iterate(loader: DataLoader[Any]) -> Any:
             is_outermost = type(loader).__iter__ is iterate
             if not (is_outermost and self._may_time(loader)):
                 return own(loader)
@@ -344,7 +344,7 @@ class Loaders:
 
         patches.replace(owner, "__iter__", iterate)
 
-    def _may_time(self, loader: Any) -> bool:
+    def _may_time(self, loader: DataLoader[Any]) -> bool:
         """Return whether a subclass's own iterator is to be timed now."""
         if not (self._patches.active and self.may_change and self.clock.is_trainer()):
             return False

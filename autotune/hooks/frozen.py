@@ -4,7 +4,7 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median_low
 from typing import Any, NamedTuple
@@ -215,13 +215,19 @@ class Frozen:
                 return False
         return has_weights
 
-    def _call(self, candidate: _Candidate, module: nn.Module, arguments: Any, named: Any) -> Any:
+    def _call(
+        self,
+        candidate: _Candidate,
+        module: nn.Module,
+        arguments: Sequence[Any],
+        named: dict[str, Any],
+    ) -> Any:
         """Make a candidate's call: timed during the watch, and otherwise through its cache."""
 
-        def usual(arguments: Any, named: Any) -> Any:
+        def usual(arguments: Sequence[Any], named: dict[str, Any]) -> Any:
             return nn.Module.__call__(module, *arguments, **named)
 
-        def eager(arguments: Any, named: Any) -> Any:
+        def eager(arguments: Sequence[Any], named: dict[str, Any]) -> Any:
             was_inside = self._models.is_inside
             self._models.is_inside = True
             try:

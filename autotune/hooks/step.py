@@ -209,7 +209,9 @@ class Steps:
         plain_autograd_backward = torch.autograd.backward
         plain_grad = torch.autograd.grad
 
-        def timed(plain: Callable[..., None], loss: Any, arguments: Any, named: Any) -> None:
+        def timed(
+            plain: Callable[..., None], loss: Any, arguments: tuple[Any, ...], named: dict[str, Any]
+        ) -> None:
             if self._is_inside or not (patches.active and clock.is_trainer()):
                 return plain(loss, *arguments, **named)
             guest.reraise_swallowed()

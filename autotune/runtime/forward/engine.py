@@ -3,7 +3,7 @@
 import logging
 import types
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
@@ -30,7 +30,7 @@ _BACK_OFF = 4
 _MOST_PASSES = 16  # backward passes that may come before one whose loss is known
 
 
-def _entry(function: Any, arguments: Any, named: Any) -> Any:
+def _entry(function: Callable[..., Any], arguments: Sequence[Any], named: dict[str, Any]) -> Any:
     """Call the function. Dynamo keeps graphs by code object, so each key gets a copy of this."""
     return function(*arguments, **named)
 
@@ -80,7 +80,12 @@ class Forward:
         self._passes: set[int] = set()  # that brought those effects
 
     def call(
-        self, key: Hashable, function: Any, arguments: Any, named: Any, is_training: bool = True
+        self,
+        key: Hashable,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        named: dict[str, Any],
+        is_training: bool = True,
     ) -> Any:
         """Return `function(*arguments, **named)`. Calls with the same `key` share their graphs.
 

@@ -17,7 +17,7 @@ from autotune.runtime.replay.variant import under_autocast
 _FEWEST_OPERATIONS = 3  # with fewer, and no weights, there is nothing to fuse
 
 
-def _entry(function: Any, inputs: Any) -> Any:
+def _entry(function: Callable[..., Any], inputs: Any) -> Any:
     """Call the function. Dynamo keeps graphs by code object, so each part gets a copy of this."""
     return function(*inputs)
 

@@ -128,7 +128,11 @@ class _LaidOut(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, function: Any, types: Any, arguments: Any = (), named: Any = None
+        cls,
+        function: Callable[..., Any],
+        types: object,
+        arguments: Sequence[Any] = (),
+        named: dict[str, Any] | None = None,
     ) -> Any:
         return _current.operate(function, arguments, named or {})
 
@@ -166,7 +170,9 @@ def _kind(value: Any, is_laid_out: bool) -> object:
     return is_laid_out, rows, shape[1:], value.stride(), value.dtype, value.device
 
 
-def _may_carry(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> bool:
+def _may_carry(
+    function: Callable[..., Any], arguments: Sequence[Any], named: dict[str, Any]
+) -> bool:
     """Return whether this use of an operation keeps the rows of the batch apart."""
     if function in _UNLESS_TRAINING:
         return named.get("training") is False
@@ -175,7 +181,9 @@ def _may_carry(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -
     return function in _CARRIED
 
 
-def _in_channels_last(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+def _in_channels_last(
+    function: Callable[..., Any], arguments: Sequence[Any], named: dict[str, Any]
+) -> Any:
     """Run the operation, with the weight in channels-last if it is a convolution."""
     if function in _CONVOLVING:
         given, weight, *rest = arguments
@@ -183,7 +191,9 @@ def _in_channels_last(function: Any, arguments: Sequence[Any], named: dict[str, 
     return function(*arguments, **named)
 
 
-def _difference(function: Any, arguments: Any, named: Any, batch: Tensor) -> str:
+def _difference(
+    function: Callable[..., Any], arguments: Sequence[Any], named: dict[str, Any], batch: Tensor
+) -> str:
     """Run an operation both ways on copies of its first rows, and say how the results differ."""
 
     def run(call: Any, layout: torch.memory_format) -> Tensor:
@@ -224,7 +234,9 @@ class Layout:
         self._thread: int | None = None  # whose call is being laid out
         self._entries = {name: self._entry(plain) for name, plain in _CONVOLUTIONS.items()}
 
-    def call(self, function: Any, arguments: Any, named: Any) -> Any:
+    def call(
+        self, function: Callable[..., Any], arguments: Sequence[Any], named: dict[str, Any]
+    ) -> Any:
         """Return `function(*arguments, **named)`."""
         global _current
         is_patched = any(getattr(functional, k) is not plain for k, plain in _CONVOLUTIONS.items())
@@ -260,11 +272,11 @@ class Layout:
 
         return call
 
-    def _entry(self, plain: Any) -> Any:
+    def _entry(self, plain: Callable[..., Any]) -> Any:
         """Return a replacement for a convolution function, which goes through `operate`."""
         return functools.wraps(plain)(lambda *given, **named: self.operate(plain, given, named))
 
-    def _watch(self, frame: FrameType, event: str, function: Any) -> None:
+    def _watch(self, frame: FrameType, event: str, function: Callable[..., Any]) -> None:
         """As the profile function, stop before any code that could read a `_LaidOut` directly."""
         if event == "c_call":
             if function.__name__ in evaluation.HARMLESS:
@@ -276,7 +288,9 @@ class Layout:
             if not is_plumbing and _may_call_unprofiled(frame):
                 self.stop()
 
-    def operate(self, function: Any, arguments: Any, named: Any) -> Any:
+    def operate(
+        self, function: Callable[..., Any], arguments: Sequence[Any], named: dict[str, Any]
+    ) -> Any:
         """Run one operation, in channels-last if that is known to give the same."""
         is_running = self._thread == threading.get_ident()
         if is_running:
@@ -297,7 +311,12 @@ class Layout:
         return function(*arguments, **named)
 
     def _keeps_layout(
-        self, function: Any, arguments: Any, named: Any, values: list[Any], laid_out: _ById
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        named: dict[str, Any],
+        values: list[Any],
+        laid_out: _ById,
     ) -> bool:
         """Return whether this operation may run in channels-last. A new kind is checked first."""
         if not (laid_out or function in _CONVOLVING):
@@ -319,7 +338,13 @@ class Layout:
             self._verdicts[key] = verdict
         return bool(verdict)
 
-    def _check(self, function: Any, arguments: Any, named: Any, batch: Tensor | None) -> bool:
+    def _check(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        named: dict[str, Any],
+        batch: Tensor | None,
+    ) -> bool:
         """Return whether the operation gives the same in both layouts, and report it if not."""
         if batch is None or batch.dim() not in _FORMATS or not batch.is_floating_point():
             return False
@@ -337,7 +362,12 @@ class Layout:
         return not problem
 
     def _carry(
-        self, function: Any, arguments: Any, named: Any, values: list[Any], laid_out: _ById
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        named: dict[str, Any],
+        values: list[Any],
+        laid_out: _ById,
     ) -> Any:
         """Run the operation in channels-last, and make a new result in that layout a `_LaidOut`."""
         try:

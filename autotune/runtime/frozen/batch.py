@@ -79,7 +79,7 @@ def modes() -> tuple[object, ...]:
 class Batch(Tensors):
     """A call's arguments. Each tensor as long as the first has rows, and the others are shared."""
 
-    def __init__(self, arguments: Any, named: Any) -> None:
+    def __init__(self, arguments: Sequence[Any], named: dict[str, Any]) -> None:
         super().__init__((arguments, named))
         self.check("is given")
         self.size = next((len(each) for each in self.all if each.dim()), 0)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from autotune import _torch
 from autotune._torch import calls, operators
+from autotune._torch.operators import Operator
 from autotune.imports import gc_paused
 from autotune.runtime import process, source, tree
 from autotune.runtime.data import effects, generators
@@ -53,7 +54,13 @@ class Peek(_Mode):
         self._known = known
         self.branches: Branches = ()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: Operator,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         result = op(*args, **kwargs or {})
         if _is_branch(result, args):
             taken = (*self.branches, result)
@@ -194,7 +201,13 @@ class OperatorTrace(_Mode):
             if (is_outside or name in _LEAVING_TORCH) and _is_the_modules(frame):
                 self._refuse(f"it calls `{name}`, whose result a cache cannot follow")
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: Operator,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
         if self.problem:
             return op(*args, **kwargs)
@@ -208,7 +221,7 @@ class OperatorTrace(_Mode):
             self._after(op, args, kwargs, result, bits)
         return result
 
-    def _before(self, op: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    def _before(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
         """Note an operator, and return the bits of the uses that its results are made from."""
         name = str(op)
         self.operators.append(name)
@@ -236,7 +249,9 @@ class OperatorTrace(_Mode):
                 self.indexed += args[0].shape[dim:][:1]
         return self._use(given)
 
-    def _after(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any, bits: int) -> None:
+    def _after(
+        self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], result: Any, bits: int
+    ) -> None:
         """Note the uses that an operator's results, and the tensors it wrote, are made from."""
         made = tree.tensors(result)
         if bits and (operators.shape_depends_on_values(op, args) or not (made or result is None)):

@@ -25,7 +25,7 @@ def _mark(loss: Tensor) -> Tensor:
     return loss.detach()
 
 
-def _entry(function: Any, arguments: Any) -> Any:
+def _entry(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """Call the step and mark its loss. This is the function that Dynamo compiles."""
     if not torch.compiler.is_compiling():
         return None  # a guard failed
@@ -70,7 +70,9 @@ class Guarded:
     Making one runs nothing. It raises `Unrecordable` for what is not known to be safe.
     """
 
-    def __init__(self, function: Any, arguments: tuple[Any, ...], backend: Backend) -> None:
+    def __init__(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], backend: Backend
+    ) -> None:
         if problem := support.why_no_dynamo():
             raise Unrecordable(problem)
         entry = dynamo.own_copy(_entry)
@@ -106,7 +108,7 @@ class Guarded:
         # torch.compile's wrappers would add half to the smallest models' step.
         self._entry = dynamo.Entry.of(entry, self.run)
 
-    def __call__(self, function: Any, arguments: tuple[Any, ...]) -> Any:
+    def __call__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """Replay the step. Return None, with nothing run, if a value that it reads has changed."""
         if self._entry is None:
             with torch.compiler.set_stance("eager_on_recompile"):
@@ -115,7 +117,7 @@ class Guarded:
             return self._entry.call(function, arguments)
         return None
 
-    def change(self, function: Any, arguments: tuple[Any, ...]) -> str:
+    def change(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> str:
         """Return, in words, what differs from when the step was recorded."""
         given = {"function": function, "arguments": arguments}
         return refusals.changing(self._entry.changed_at(given) if self._entry else [])

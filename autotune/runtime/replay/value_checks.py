@@ -78,7 +78,13 @@ class _Checking(TorchFunctionMode):
         super().__init__()
         self.valid: list[Tensor] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if func in _CHECKS and (valid := _CHECKS[func](*args, **kwargs or {})) is not None:
             self.valid.append(valid)
         return func(*args, **kwargs or {})

@@ -63,7 +63,9 @@ def _as_written(graph: Graph, node: Node, example: object, *, dtype: bool, layou
     return node
 
 
-def under_autocast(function: Any, *positional: Any, **options: Any) -> Callable[..., Any]:
+def under_autocast(
+    function: Callable[..., Any], *positional: Any, **options: Any
+) -> Callable[..., Any]:
     """Return the function within `torch.autocast(*positional, **options)`, for Dynamo to read."""
 
     def cast(*arguments: Any, **named: Any) -> Any:

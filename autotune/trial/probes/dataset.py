@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 import psutil
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from autotune.errors import Cause, Reason
 from autotune.measure import lines
@@ -69,7 +69,7 @@ def generator_states(*roots: object) -> set[bytes]:
     return set(map(generators.state, own)) - {b""}
 
 
-def first_keys(loader: Any, count: int) -> list[Any]:
+def first_keys(loader: DataLoader[Any], count: int) -> list[Any]:
     """Return the first indices that the loader's sampler or batch sampler gives."""
     batches = loader.batch_sampler
     return list(islice(loader.sampler if batches is None else chain.from_iterable(batches), count))

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from itertools import takewhile
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from autotune import _torch
+from autotune._torch.operators import Operator
 from autotune.errors import ConfigError
 from autotune.measure.requests import InspectStep
 from autotune.records import StepFacts
@@ -43,7 +45,13 @@ class Operations(_torch.TorchDispatchMode):
         remedy = VALIDATE_ARGS if validates(lines) else KEEP_IN_TENSORS
         self.waits.setdefault(source.blame(lines) or "the step", remedy)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: Operator,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         self.count += 0 if op.is_view else 1
         is_data_dependent = bool(_DATA_DEPENDENT.intersection(op.tags))
         if op is torch.ops.aten.index.Tensor:
@@ -62,7 +70,13 @@ class _Reads(TorchFunctionMode):
         super().__init__()
         self._operations = operations
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if func in _READS:
             self._operations.note_wait()
         return func(*args, **(kwargs or {}))

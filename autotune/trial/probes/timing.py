@@ -16,6 +16,7 @@ from autotune.machine.usage import Meter
 from autotune.measure.requests import MeasureParts, MeasureThroughput
 from autotune.records import Split, Timing, Usage
 from autotune.runtime import distributed, process, tree
+from autotune.runtime.data.loader import Loader
 from autotune.runtime.data.witness import READ_AGAIN_FIRST
 from autotune.runtime.event_timer import CudaEventTimer
 from autotune.settings import LOADING, Settings
@@ -169,7 +170,7 @@ def _fill_cache(workload: Workload, settings: Settings, rows: int | None) -> tup
     return dataset, fill_s * (1 + min(1, READ_AGAIN_FIRST / total_rows))
 
 
-def _read_epoch(loader: Any) -> None:
+def _read_epoch(loader: Loader) -> None:
     """Read the loader to its end, and raise `Rejected` if its cache finds a problem."""
     for _ in loader:
         if loader.cache_problem:

@@ -76,7 +76,9 @@ class _Deferred(Image.Image):
         return self.im
 
 
-def convert(plain: Any, image: Any, mode: Any = None, *more: Any, **named: Any) -> Any:
+def convert(
+    plain: Callable[..., Any], image: Any, mode: Any = None, *more: Any, **named: Any
+) -> Any:
     """Stand in for `Image.convert`, and put off decoding a file that has decoded before."""
     memo = current()
     if memo is None or more or named or mode not in _MODES or not (found := _source(image)):
@@ -125,7 +127,7 @@ class _Reopened:
         return getattr(self._file, name)
 
 
-def load(plain: Any, image: Any) -> Any:
+def load(plain: Callable[..., Any], image: Any) -> Any:
     """Stand in for `ImageFile.load`, and take the pixels from the cache if they are there."""
     memo = current()
     if memo is None or image.mode not in _MODES or not (given := origin(image)):
