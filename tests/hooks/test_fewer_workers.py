@@ -3,6 +3,7 @@
 import os
 import random
 
+import libraries
 import numpy as np
 import pytest
 import scripts
@@ -216,7 +217,7 @@ def test_a_dataset_that_is_dear_to_digest_says_so_before_it_is_read():
 
 @pytest.mark.thorough
 def test_many_graphs_are_digested_whole_without_a_visit_to_each(monkeypatch):
-    data = pytest.importorskip("torch_geometric.data")
+    data = libraries.require("torch_geometric.data")
     graphs = [data.Data(x=torch.zeros(3, 2)) for _ in range(500)]
     visits = []
     parts = Fingerprint._parts

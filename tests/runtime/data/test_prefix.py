@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import libraries
 import numpy as np
 import pytest
 import read_count
@@ -94,7 +95,7 @@ def albumentations():
 
 
 def monai():
-    kit = pytest.importorskip("monai.transforms")
+    kit = libraries.require("monai.transforms")
     steps = [kit.LoadImaged("x"), kit.ScaleIntensityd("x"), kit.RandSpatialCropd("x", (8, 2))]
     steps = kit.Compose(steps).set_random_state(0)
     return lambda row: steps({"x": f"{row}.npy"})["x"]

@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 
+import libraries
 import numpy as np
 import pytest
 import torch
@@ -160,10 +161,9 @@ def test_an_unusual_loader_is_timed_with_its_own_batches(workload, loader):
 
 @pytest.mark.parametrize("changes", [{"cache": "memory"}, {"num_workers": 1}])
 def test_graphs_are_batched_as_pytorch_geometric_does(changes):
-    from torch_geometric.data import Batch, Data
-
-    graphs = [Data(torch.randn(n, 2), torch.randint(n, (2, 5))) for n in range(2, 18)]
-    collate = Batch.from_data_list
+    data = libraries.require("torch_geometric.data")
+    graphs = [data.Data(torch.randn(n, 2), torch.randint(n, (2, 5))) for n in range(2, 18)]
+    collate = data.Batch.from_data_list
     loader = autotune.make_loader(graphs, BASELINE.replace(**changes), collate_fn=collate)
     for _ in range(2):
         for ours, theirs in zip(loader, DataLoader(graphs, 8, collate_fn=collate), strict=True):
