@@ -24,7 +24,7 @@ from autotune.runtime import process, tree
 from autotune.runtime.data import generators, reads, stores, witness
 from autotune.runtime.data.fingerprint import Fingerprint
 from autotune.settings import Settings
-from autotune.trial.probes import loading_costs
+from autotune.trial.probes import loading_costs, sending
 
 _MOST_ROWS = 2048
 _READ_TWICE = 32  # the most rows that are read again, to see whether they vary
@@ -252,6 +252,7 @@ def inspect(workload: Data, request: InspectData) -> DataFacts:
     copyable = is_slow and keys and None not in early_samples and not reads.need_gradient(first)
     prefix_s, prefix_bytes = loading_costs.prefix(dataset, keys) if copyable else (None, 0)
     no_workers = _why_no_workers(workload, loader.collate_fn, first, effect, positions)
+    no_workers = no_workers or sending.why_not_sent(batch_samples if batch is None else batch)
     growth_bytes = 0
     if has_many_records and keys and workload.forks and not no_workers:
         growth_bytes = loading_costs.worker_growth_bytes(dataset, keys[::-1], request.seconds / 2)
