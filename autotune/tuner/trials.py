@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from autotune.errors import Cause
 from autotune.measure.requests import Request
 from autotune.records import Event, Failure, Trial
-from autotune.settings import ROUNDING, Settings, describe
+from autotune.settings import IRREVERSIBLE, ROUNDING, Settings, describe
 from autotune.tuner.allowance import Allowance
 from autotune.tuner.checks.checker import Checker
 from autotune.tuner.comparison import LEAST_GAIN, Decision
@@ -202,9 +202,20 @@ class Trials:
             if is_stale and self.affords(until, best, best, candidate):
                 self.timer.again(best)
             self.timer.first(candidate, _FLOOR * self.score(best), timeout_s)
-            if history.works(candidate):
+            if history.works(candidate) and self._outdates(candidate, best):
+                self.time_pair(candidate, best, fresh=True)
+            elif history.works(candidate):
                 self._pair_with_peak(candidate, best)
             return self._compare(best, candidate, until, margin)
+
+    def _outdates(self, candidate: Settings, best: Settings) -> bool:
+        """Return whether running the candidate has changed the process in which `best` was timed.
+
+        The runner has then measured what that change gains, and adds it to later timings of `best`.
+        An earlier one may date from the first steps, when a process pages several times as long.
+        """
+        is_lasting = candidate.values_of(IRREVERSIBLE) != best.values_of(IRREVERSIBLE)
+        return is_lasting and not self.space.facts.supports.starts_processes
 
     def _pair_with_peak(self, candidate: Settings, best: Settings) -> None:
         """Enter the candidate's gain over the best's peak as a pair, without a new timing."""

@@ -9,7 +9,7 @@ from scripted import Job, ScriptedScript
 
 from autotune.errors import Cause
 from autotune.measure import requests
-from autotune.records import Failure, Setup, Shares, StepFacts, Verdict
+from autotune.records import Failure, Setup, Shares, StepFacts, Timing, Usage, Verdict
 from autotune.tuner.space import RefusedPin
 
 TRACED, DEFAULT = ("compile", "traced"), ("compile", "default")
@@ -220,3 +220,20 @@ def test_the_numerics_status_is_what_the_runner_answered(gains, verdict, status)
     tuned, _ = run(machine)
     assert tuned.checks.numerics == status
     assert (tuned.settings.autocast == "bf16") == (status != "not_needed")
+
+
+def test_freed_memory_is_not_compared_with_the_slow_first_steps():
+    machine = ScriptedScript(speed=lambda settings: 1200 if settings.keep_freed_memory else 1000)
+    gains = []
+
+    def pages_slowly_at_first(probe):
+        if best := machine.running.best:
+            gains.append(machine.running.speedup(best))
+        is_early = not any(each.settings.keep_freed_memory for each in machine.asked)
+        if is_early and isinstance(probe, requests.MeasureThroughput):
+            return Timing(250, usage=Usage(paging_share=0.9))
+
+    machine.fault = pages_slowly_at_first
+    tuned, _ = run(machine, 100)
+    assert tuned.settings.keep_freed_memory
+    assert max(gains) == pytest.approx(1.2, rel=0.02)
