@@ -202,20 +202,21 @@ class Trials:
             if is_stale and self.affords(until, best, best, candidate):
                 self.timer.again(best)
             self.timer.first(candidate, _FLOOR * self.score(best), timeout_s)
-            if history.works(candidate) and self._outdates(candidate, best):
-                self.time_pair(candidate, best, fresh=True)
-            elif history.works(candidate):
-                self._pair_with_peak(candidate, best)
+            if history.works(candidate):
+                self._enter_first_pair(candidate, best)
             return self._compare(best, candidate, until, margin)
 
-    def _outdates(self, candidate: Settings, best: Settings) -> bool:
-        """Return whether running the candidate has changed the process in which `best` was timed.
+    def _enter_first_pair(self, candidate: Settings, best: Settings) -> None:
+        """Pair a new candidate with `best`, anew if it has changed the process that they share.
 
         The runner has then measured what that change gains, and adds it to later timings of `best`.
         An earlier one may date from the first steps, when a process pages several times as long.
         """
         is_lasting = candidate.values_of(IRREVERSIBLE) != best.values_of(IRREVERSIBLE)
-        return is_lasting and not self.space.facts.supports.starts_processes
+        if is_lasting and not self.space.facts.supports.starts_processes:
+            self.time_pair(candidate, best, fresh=True)
+        else:
+            self._pair_with_peak(candidate, best)
 
     def _pair_with_peak(self, candidate: Settings, best: Settings) -> None:
         """Enter the candidate's gain over the best's peak as a pair, without a new timing."""

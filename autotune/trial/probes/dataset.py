@@ -289,12 +289,8 @@ def _why_no_workers(
         effect: A side effect of reading that was already found, if any.
         positions: The earlier positions of the files that were open before the first read.
     """
-    if reads.need_gradient(sample):
-        return reads.NEEDS_GRADIENT
-    if any(not tensor.is_cpu for tensor in tree.tensors(sample)):
-        return "the samples are already on the GPU, which a worker cannot share"
-    if effect:
-        return effect
+    if problem := sending.why_not_shared(sample, "the samples") or effect:
+        return problem
     if not workload.forks:
         return ""
     workload.close_lazy_handles()

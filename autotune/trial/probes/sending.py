@@ -8,6 +8,7 @@ import pickle
 
 from torch import Tensor
 
+from autotune.runtime import tree
 from autotune.runtime.data import reads
 
 
@@ -36,6 +37,15 @@ class _Unpickler(pickle.Unpickler):
         return self._tensors[index]
 
 
+def why_not_shared(values: object, name: str) -> str:
+    """Return why a worker could not share the tensors in `values`. It calls them `name`."""
+    if reads.need_gradient(values):
+        return reads.NEEDS_GRADIENT
+    if not all(tensor.is_cpu for tensor in tree.tensors(values)):
+        return f"{name} are already on the GPU, which a worker cannot share"
+    return ""
+
+
 def why_not_sent(batch: object) -> str:
     """Return why this batch could not come from a worker, or an empty string."""
     file = io.BytesIO()
@@ -49,8 +59,4 @@ def why_not_sent(batch: object) -> str:
             f"a worker could not send its batches ({type(error).__name__}: {error!s:.150}). "
             "Make them of tensors, built-in containers, and classes at the top of a module"
         )
-    if reads.need_gradient(pickler.tensors):
-        return reads.NEEDS_GRADIENT
-    if not all(tensor.is_cpu for tensor in pickler.tensors):
-        return "its batches are already on the GPU, which a worker cannot share"
-    return ""
+    return why_not_shared(pickler.tensors, "its batches")
