@@ -26,12 +26,19 @@ class Line(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """One call in a stack. `module` is the name under which its file was imported."""
+    """One call in a stack.
+
+    Attributes:
+        module: The name under which its file was imported.
+        computes: Whether its line has a call, or an operator other than indexing. That is not
+            looked up for the lines of torch and of autotune.
+    """
 
     line: Line
     module: str
     function: str
     origin: Origin
+    computes: bool = False
 
     @property
     def name(self) -> str:

@@ -92,13 +92,7 @@ def _bytes_of(array: Tensor | np.ndarray) -> int:
 
 def _lines_adding_to(name: str, code: CodeType) -> Iterator[Line]:
     """Yield the lines that name a variable, and assign to it or add an item to something."""
-    by_line: dict[int, list[dis.Instruction]] = defaultdict(list)
-    starts = dict(dis.findlinestarts(code))
-    number = code.co_firstlineno
-    for instruction in dis.get_instructions(code):
-        number = starts.get(instruction.offset) or number
-        by_line[number].append(instruction)
-    for number, instructions in by_line.items():
+    for number, instructions in stacks.instructions_by_line(code).items():
         uses = [each.opname for each in instructions if _names(each, name)]
         adds = any(
             each.opname == "STORE_SUBSCR" or any(_names(each, adder) for adder in _ADDERS)

@@ -1,6 +1,8 @@
 """Turns Python's frames into plain data."""
 
+import dis
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType
@@ -62,10 +64,37 @@ def variables_of(frame: FrameType) -> dict[str, object]:
     return variables
 
 
+def instructions_by_line(code: CodeType) -> dict[int, list[dis.Instruction]]:
+    """Return a function's instructions by the number of their line."""
+    by_line: dict[int, list[dis.Instruction]] = defaultdict(list)
+    starts = dict(dis.findlinestarts(code))
+    number = code.co_firstlineno
+    for instruction in dis.get_instructions(code):
+        number = starts.get(instruction.offset) or number
+        by_line[number].append(instruction)
+    return by_line
+
+
+def _computes(instruction: dis.Instruction) -> bool:
+    """Return whether an instruction is a call, or an operator other than indexing."""
+    name = instruction.opname
+    if name in ("BINARY_SUBSCR", "BINARY_SLICE") or instruction.argrepr == "[]":  # Python 3.14's
+        return False
+    return name.startswith(("CALL", "BINARY_", "INPLACE_", "UNARY_", "COMPARE_"))
+
+
+@functools.lru_cache(maxsize=4096)
+def _computing_lines(code: CodeType) -> frozenset[int]:
+    by_line = instructions_by_line(code)
+    return frozenset(number for number in by_line if any(map(_computes, by_line[number])))
+
+
 @functools.lru_cache(maxsize=4096)
 def _frame(code: CodeType, number: int, module: str) -> Frame:
     function = getattr(code, "co_qualname", code.co_name)  # new in Python 3.11
-    return Frame(Line(code.co_filename, number), module, function, origin_of(code.co_filename))
+    origin = origin_of(code.co_filename)
+    computes = origin not in ("torch", "autotune") and number in _computing_lines(code)
+    return Frame(Line(code.co_filename, number), module, function, origin, computes)
 
 
 def resolve(stack: RawStack) -> Stack:

@@ -13,7 +13,7 @@ _LEAST_WAIT = 0.07  # of the loop's time
 _LARGE = 0.3  # of the loader's time
 _ROW_S = 10e-6  # to index one row of a tensor and to collate it
 _CHEAP_ROW_S = 40e-6  # a row that takes no longer has had no real work done on it
-_INDEXED_ROW_S = 120e-6  # or than this, where the dataset calls no function that could do any
+_INDEXED_ROW_S = 120e-6  # or than this, where the dataset has no call or operator that could do any
 _LEFT_BY_ONE_COPY = 0.1  # of the time of copying the same values one at a time
 _REPEATED = 0.9
 _WORTH_TELLING = 1.1
@@ -198,6 +198,9 @@ def _only_indexes(profile: Profile, samples: Samples, collating: Samples) -> boo
     row_s = samples.seconds / profile.steps / profile.trace.row_reads
 
     def is_working(sample: Sample) -> bool:
+        # The trace sees no call of an operator, a NumPy ufunc or a class that is written in C.
+        if sample.stack and sample.stack[-1].computes:
+            return True
         called = profile.trace.builtins_at(sample)
         return any(not name.startswith("builtins.") for name in called)
 
