@@ -1,5 +1,6 @@
 """Samples the training thread's stack from a thread of its own."""
 
+import ctypes
 import sys
 import threading
 from time import perf_counter
@@ -11,7 +12,19 @@ from autotune.profiler.device import Device
 from autotune.runtime.draws import OUR_THREAD
 
 _INTERVAL_S = 0.003
-_SWITCH_S = 0.0001  # for which Python code can keep the sampler waiting
+_SWITCH_S = 2e-6  # for which Python code can keep the sampler waiting
+_PR_SET_TIMERSLACK = 29  # from linux/prctl.h
+
+
+def _make_timeouts_exact() -> None:
+    """Have Linux end this thread's waits on time, and not up to 50 µs later.
+
+    A thread asks for the interpreter's lock only after it has waited the whole switch interval.
+    Each small tensor operation frees the lock for an instant, which starts that wait anew. With a
+    longer wait, the sampler gets the lock only in long operations, and misses the Python between.
+    """
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1))  # nanoseconds
 
 
 class Moment(NamedTuple):
@@ -48,6 +61,7 @@ class Sampler:
         self._thread.start()
 
     def _run(self) -> None:
+        _make_timeouts_exact()
         last = perf_counter()
         while not self._stopped.wait(_INTERVAL_S) and last < self._ends_at:
             now = perf_counter()

@@ -6,9 +6,11 @@ import sys
 import time
 import warnings
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -18,6 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from autotune import Settings
 from autotune.diagnosis import findings
 from autotune.profiler.profiler import Profiler
+from autotune.profiles import Samples
 from autotune.records import DataFacts, Facts, Machine, Setup, StepFacts, Timing
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -45,15 +48,19 @@ def profile_of(steps, seconds, device="cpu"):
     return profile
 
 
+def diagnosis_of(profile, device="cpu"):
+    split = findings.split_of(profile, 1, lambda work_s: 0.0)
+    settings = Settings(device=device)
+    facts = Facts(Machine(), Setup(), DataFacts(), StepFacts(), settings, Timing(1), split)
+    return findings.diagnose(facts, settings, split, profile=profile)
+
+
 def diagnoses(make_steps, device="cpu"):
     """Yield diagnoses of new loops, each from a longer profile than the last."""
     for attempt in range(ATTEMPTS):
         profile = profile_of(make_steps(), 0.5 * 2**attempt, device)
         if profile.steps:
-            split = findings.split_of(profile, 1, lambda work_s: 0.0)
-            settings = Settings(device=device)
-            facts = Facts(Machine(), Setup(), DataFacts(), StepFacts(), settings, Timing(1), split)
-            yield findings.diagnose(facts, settings, split, profile=profile)
+            yield diagnosis_of(profile, device)
 
 
 def share_of(cause, diagnosis):
@@ -70,6 +77,84 @@ def test_a_cause_is_found_and_its_edit_removes_it(cause):
     before = next(filter(None, shares), 0.0)
     assert before > 0
     assert any(share_of(cause, each) < 0.85 * before for each in diagnoses(lambda: make(True)))
+
+
+SIGNALS = np.random.default_rng(0).random((64, 65_536), dtype=np.float32)
+TENSORS = torch.from_numpy(SIGNALS)
+MATRIX = np.ones((4096, 128), dtype=np.float32)
+ORDER = torch.arange(65_536)
+
+
+def counted(row):
+    total = 0
+    for number in range(3000):
+        total += number
+    return SIGNALS[row, :32]
+
+
+PREPARED_ROWS = {
+    "a ufunc": lambda row: np.sin(SIGNALS[row])[:32],
+    "a ufunc in a library": lambda row: np.fft.rfft(SIGNALS[row]).real[:32],
+    "an array's operator": lambda row: (SIGNALS[row] ** 0.3)[:32],
+    "a tensor's operator": lambda row: (TENSORS[row] / TENSORS[0] % TENSORS[1])[:32],
+    "a matrix product": lambda row: (SIGNALS[:8, :4096] @ MATRIX)[0, :32],
+    "a class": lambda row: np.float32(np.longdouble(SIGNALS[row]))[:32],
+    "plain Python": counted,
+    "a method": lambda row: TENSORS[row].cumsum(0)[:32],
+}
+INDEXED_ROWS = {
+    "indexing": lambda row: TENSORS[row][ORDER][:32],
+    "indexing in a function": lambda row: INDEXED_ROWS["indexing"](row),
+}
+
+
+def with_rows_that_take(profile, row_s):
+    """Return the profile as a machine would give it on which reading a row takes this long."""
+    reading_s = profile.samples.in_phase("data").seconds
+    scale = row_s * profile.steps * profile.trace.row_reads / reading_s
+    items = tuple(replace(each, seconds=each.seconds * scale) for each in profile.samples)
+    return replace(profile, samples=Samples(items, profile.samples.total_s * scale))
+
+
+@pytest.mark.parametrize("kind", [*PREPARED_ROWS, *INDEXED_ROWS])
+def test_quick_work_on_a_row_is_not_taken_for_indexing(kind):
+    rows = slow_loops.Rows(len(SIGNALS), (PREPARED_ROWS | INDEXED_ROWS)[kind])
+    cause = "same_preprocessing" if kind in PREPARED_ROWS else "rows_one_by_one"
+    profiles = (
+        profile_of(slow_loops.train_on(DataLoader(rows, 32), mlp()), 0.5 * 2**attempt)
+        for attempt in range(ATTEMPTS)
+    )
+    assert any(
+        share_of(cause, diagnosis_of(with_rows_that_take(profile, 80e-6)))
+        for profile in profiles
+        if profile.steps
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems' timeouts are too coarse")
+def test_python_between_small_operations_gets_its_share():
+    def bookkeeping(counter):
+        began = time.perf_counter()
+        for turn in range(1, 5):
+            while time.perf_counter() < began + turn * 40e-6:
+                pass
+            counter.add_(1)
+        return time.perf_counter() - began
+
+    def steps(times):
+        learn = Learner(mlp())
+        while True:
+            learn(torch.randn(64, 32))
+            times.append(bookkeeping(torch.zeros(1)))
+            yield
+
+    def part_that_is_seen(seconds):
+        times = []
+        profile = profile_of(steps(times), seconds)
+        seen = profile.samples.where(lambda sample: sample.is_inside(__name__, "bookkeeping"))
+        return seen.seconds / sum(times[-profile.steps :])
+
+    assert any(0.5 < part_that_is_seen(0.5 * 2**attempt) < 1.5 for attempt in range(ATTEMPTS))
 
 
 def test_a_kept_graph_is_named_with_the_line_that_adds_to_it():
