@@ -69,3 +69,15 @@ def test_no_workers_are_added_and_the_script_is_told_why(wrap, reason):
 @pytest.mark.parametrize("wrap", [Plain, lambda rows: {"rows": rows, "sparse": rows.to_sparse()}])
 def test_a_batch_that_can_be_sent_may_have_workers(wrap):
     assert not why_no_workers(wrap)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("where", ["the samples", "its batches"])
+def test_no_workers_are_added_for_what_is_already_on_the_gpu(where):
+    class OnGpu(Rows):
+        def __getitem__(self, index):
+            return torch.tensor(super().__getitem__(index)).cuda()
+
+    loader = DataLoader(OnGpu(), 8) if where == "the samples" else loader_of(torch.Tensor.cuda)
+    reason = loader_inspection.inspect_loader(loader, True, False).no_workers
+    assert f"{where} are already on the GPU" in reason
