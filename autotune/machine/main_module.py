@@ -3,8 +3,9 @@
 import ast
 import sys
 import threading
-import traceback
 from pathlib import Path
+
+from autotune.machine.thread_stack import stack_of
 
 GUARD_ADVICE = 'Move the training code under `if __name__ == "__main__":`.'
 NO_GUARD = (
@@ -19,9 +20,8 @@ def is_guarded() -> bool:
     script = Path(getattr(main, "__file__", None) or "")
     if getattr(main.__spec__, "name", "").endswith("__main__") or not script.is_file():
         return True  # neither a package's `__main__` nor a notebook is imported again
-    innermost = sys._current_frames()[threading.main_thread().ident or 0]
-    for frame, line in traceback.walk_stack(innermost):
-        if frame.f_globals is vars(main) and frame.f_code.co_name == "<module>":
+    for code, line, _ in stack_of(threading.main_thread().ident or 0):
+        if code.co_name == "<module>" and Path(code.co_filename).resolve() == script.resolve():
             return any(
                 isinstance(node, ast.If)
                 and "__main__" in ast.unparse(node.test)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from autotune._torch import calls as private
+from autotune.machine.thread_stack import RawStack
 from autotune.patches import Patches
 from autotune.profiler import stacks
 from autotune.profiler.device import Device
@@ -27,7 +28,7 @@ class ModelSite:
     """The calls of one model from one stack, in one mode."""
 
     model: nn.Module
-    stack: stacks.RawStack
+    stack: RawStack
     is_eval: bool
     rows: int
     takes_a_slice: bool  # of a larger tensor, as a loop over stored data gives
@@ -52,7 +53,7 @@ class Call:
         self.site.is_differentiated = True
 
 
-def _new_site(model: nn.Module, stack: stacks.RawStack, given: object) -> ModelSite:
+def _new_site(model: nn.Module, stack: RawStack, given: object) -> ModelSite:
     dense = [each for each in tree.tensors(given) if each.layout == torch.strided]
     first = next((each for each in dense if not each.is_nested), None)
     if first is None:
@@ -74,7 +75,7 @@ class ModuleCalls:
         self._inputs = inputs
         self._has_weights: dict[int, bool] = {}
         self.modules: dict[int, nn.Module] = {}  # by `id`, since a module may define `__eq__`
-        self.sites: dict[tuple[int, stacks.RawStack, bool, bool], ModelSite] = {}
+        self.sites: dict[tuple[int, RawStack, bool, bool], ModelSite] = {}
         self.thread: int | None = None
         self.step = 0
         self.running: list[int] = []
@@ -121,7 +122,7 @@ class ModuleCalls:
         self.running.append(key)
         return call
 
-    def _begin(self, model: nn.Module, given: object, stack: stacks.RawStack) -> Call:
+    def _begin(self, model: nn.Module, given: object, stack: RawStack) -> Call:
         key = id(model), stack, model.training, torch.is_grad_enabled()
         if key not in self.sites:
             self.sites[key] = _new_site(model, stack, given)

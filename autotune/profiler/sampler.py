@@ -3,17 +3,21 @@
 import ctypes
 import sys
 import threading
+from itertools import chain
+from operator import attrgetter
 from time import perf_counter
 from typing import NamedTuple
 
-from autotune.profiler import stacks
+from autotune.machine.thread_stack import RawStack, stack_of
 from autotune.profiler.calls import Call, ModuleCalls
 from autotune.profiler.device import Device
 from autotune.runtime.draws import OUR_THREAD
 
 _INTERVAL_S = 0.003
 _SWITCH_S = 2e-6  # for which Python code can keep the sampler waiting
+_LOOK_S = 0.001  # for which a look can keep the training thread waiting
 _PR_SET_TIMERSLACK = 29  # from linux/prctl.h
+_LATEST_CALL = attrgetter("latest", "latest.is_running", "latest.backward_passes")
 
 
 def _make_timeouts_exact() -> None:
@@ -31,7 +35,7 @@ class Moment(NamedTuple):
     """One look at the training thread, which stands for the time since the last."""
 
     seconds: float
-    stack: stacks.RawStack
+    stack: RawStack
     modules: tuple[int, ...]
     call: Call | None  # the latest of a model
     is_inside_call: bool
@@ -52,9 +56,10 @@ class Sampler:
         self._calls = calls
         self._device = device
         self._trainer = threading.get_ident()
-        self._stopped = threading.Event()
+        self._running = threading.Lock()  # unlike an event, it runs no Python code on waking
+        self._running.acquire()
         self._switch_s = sys.getswitchinterval()
-        self._stacks: dict[stacks.RawStack, stacks.RawStack] = {}  # one copy of each
+        self._stacks: dict[RawStack, RawStack] = {}  # one copy of each
         self.moments: list[Moment] = []
         sys.setswitchinterval(_SWITCH_S)
         self._thread = threading.Thread(target=self._run, name=OUR_THREAD, daemon=True)
@@ -63,32 +68,36 @@ class Sampler:
     def _run(self) -> None:
         _make_timeouts_exact()
         last = perf_counter()
-        while not self._stopped.wait(_INTERVAL_S) and last < self._ends_at:
+        while not self._running.acquire(timeout=_INTERVAL_S) and last < self._ends_at:
+            sys.setswitchinterval(_LOOK_S)
             now = perf_counter()
-            self._look(now - last)
+            self.moments.append(self._look(now - last))
             last = now
+            sys.setswitchinterval(_SWITCH_S)
         self._calls.thread = None
         sys.setswitchinterval(self._switch_s)
 
-    def _look(self, seconds: float) -> None:
-        stack = stacks.capture(sys._current_frames().get(self._trainer))  # before it moves on
-        call = self._calls.latest
-        modules = tuple(self._calls.running)
-        is_inside_call = bool(call and call.is_running)
-        backward_passes = call.backward_passes if call else 0
-        moment = Moment(
+    def _look(self, seconds: float) -> Moment:
+        modules: list[int] = []
+        states: list[tuple[Call | None, bool, int]] = [(None, False, 0)]
+        reads = chain(
+            map(modules.append, self._calls.running),
+            map(states.append, map(_LATEST_CALL, [self._calls] if self._calls.latest else [])),
+        )
+        stack = stack_of(self._trainer, alongside=reads)
+        call, is_inside_call, backward_passes = states[-1]
+        return Moment(
             seconds=seconds,
             stack=self._stacks.setdefault(stack, stack),
-            modules=modules,
+            modules=tuple(modules),
             call=call,
             is_inside_call=is_inside_call,
             backward_passes=backward_passes,
             is_device_busy=self._device.is_busy(),
             is_draining=self._device.is_draining,
         )
-        self.moments.append(moment)
 
     def stop(self) -> None:
         """End the thread, which gives Python its switch interval back."""
-        self._stopped.set()
+        self._running.release()
         self._thread.join()

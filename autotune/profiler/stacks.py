@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType
 
+from autotune.machine.thread_stack import RawStack
 from autotune.profiles import Frame, Line, Origin, Stack
 from autotune.runtime import source
 
 _GIVE_LOCALS = frozenset({"locals", "vars"})
-# For each call, from the innermost outwards: its code, its line, and its module's name.
-RawStack = tuple[tuple[CodeType, int, str], ...]
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -28,7 +27,7 @@ def module_of(frame: FrameType) -> str:
 
 
 def capture(frame: FrameType | None) -> RawStack:
-    """Return a stack in a form that is quick to make, and holds none of its variables."""
+    """Return this thread's stack in a form that is quick to make, and holds no variables."""
     return tuple((each.f_code, each.f_lineno or 0, module_of(each)) for each in outwards(frame))
 
 

@@ -5,12 +5,12 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from autotune.machine.thread_stack import stack_of
 from autotune.runtime import source
 
 OUR_THREAD = "autotune"  # the name of every thread that we start
@@ -85,9 +85,10 @@ def _may_have_drawn(thread: threading.Thread, ran_before_ns: int | None) -> bool
         return False
     if ran_before_ns is not None and ran_before_ns == _cpu_time_ns(thread):
         return False
-    if (innermost := sys._current_frames().get(thread.ident or 0)) is None:
+    stack = stack_of(thread.ident or 0)
+    if not stack:
         return True  # it has ended meanwhile
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(innermost))
+    files = (code.co_filename for code, _, _ in stack)
     return any(source.is_users(file) or file.endswith(_POOLS) for file in files)
 
 

@@ -19,6 +19,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from autotune import Settings
 from autotune.diagnosis import findings
+from autotune.machine.thread_stack import stack_of
+from autotune.profiler import sampler
 from autotune.profiler.profiler import Profiler
 from autotune.profiles import Samples
 from autotune.records import DataFacts, Facts, Machine, Setup, StepFacts, Timing
@@ -68,7 +70,17 @@ def share_of(cause, diagnosis):
     return max((each.share or 1.0 for each in found), default=0.0)
 
 
+@pytest.fixture
+def small_heap():
+    """Makes a collection take milliseconds, whatever earlier tests have imported and left."""
+    gc.freeze()
+    objects = [[] for _ in range(200_000)]
+    yield objects
+    gc.unfreeze()
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("small_heap")
 @pytest.mark.parametrize("cause", slow_loops.LOOPS)
 def test_a_cause_is_found_and_its_edit_removes_it(cause):
     pytest.importorskip(NEEDS.get(cause, "torch"))
@@ -155,6 +167,19 @@ def test_python_between_small_operations_gets_its_share():
         return seen.seconds / sum(times[-profile.steps :])
 
     assert any(0.5 < part_that_is_seen(0.5 * 2**attempt) < 1.5 for attempt in range(ATTEMPTS))
+
+
+def test_a_late_look_has_the_modules_of_its_own_stack(monkeypatch):
+    def late_stack_of(thread_id, alongside):
+        time.sleep(0.002)
+        return stack_of(thread_id, alongside)
+
+    monkeypatch.setattr(sampler, "stack_of", late_stack_of)
+    profile = profile_of(repeating(mlp(), lambda: torch.randn(64, 32)), 2.0)
+    inside = profile.samples.where(lambda sample: sample.modules)
+    torn = inside.where(lambda sample: not sample.is_inside("autotune.profiler.calls", "call"))
+    assert inside.seconds > 0
+    assert torn.seconds == 0
 
 
 def test_a_kept_graph_is_named_with_the_line_that_adds_to_it():
