@@ -1,7 +1,9 @@
 """Batches that a worker could not send, for which the loop would wait for ever."""
 
 import collections
+import os
 import threading
+import time
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -10,7 +12,7 @@ import torch
 from test_workers import Rows, assert_as_written
 from torch.utils.data import DataLoader
 
-from autotune.live.probes import loader_inspection
+from autotune.live.probes import loader_inspection, reading
 
 pytestmark = pytest.mark.filterwarnings("ignore::autotune.AutotuneWarning")
 Misnamed = collections.namedtuple("Another", "rows")
@@ -71,13 +73,51 @@ def test_a_batch_that_can_be_sent_may_have_workers(wrap):
     assert not why_no_workers(wrap)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("where", ["the samples", "its batches"])
-def test_no_workers_are_added_for_what_is_already_on_the_gpu(where):
-    class OnGpu(Rows):
-        def __getitem__(self, index):
-            return torch.tensor(super().__getitem__(index)).cuda()
+def only_in(process):
+    def wrap(rows):
+        if os.getpid() != process:
+            raise RuntimeError("another process")
+        return Plain(rows)
 
-    loader = DataLoader(OnGpu(), 8) if where == "the samples" else loader_of(torch.Tensor.cuda)
+    return wrap
+
+
+def test_a_collate_function_that_fails_in_a_worker_gets_none():
+    wrap = only_in(os.getpid())
+    script = lambda: [batch.rows.tolist() for _ in range(2) for batch in loader_of(wrap)]
+    assert "collate function failed" in assert_as_written(script, num_workers=1)
+
+
+@pytest.mark.parametrize("wrap", [Plain, of_a_local_class])
+@pytest.mark.parametrize("grouping", [{"batch_size": 8}, {"batch_sampler": [[*range(8)]] * 2}])
+def test_a_collate_function_that_insists_on_a_whole_batch_is_given_one(grouping, wrap):
+    slow_rows = Rows(lambda row: time.sleep(0.03) or row)  # so that only a few are timed
+    collate = lambda samples: wrap(torch.tensor(samples).view(8))
+    loader = DataLoader(slow_rows, **grouping, collate_fn=collate)
     reason = loader_inspection.inspect_loader(loader, True, False).no_workers
-    assert f"{where} are already on the GPU" in reason
+    assert not reason if wrap is Plain else "could not send" in reason
+
+
+class OnGpu(Rows):
+    def __getitem__(self, index):
+        return torch.tensor(super().__getitem__(index)).cuda()
+
+
+def loaders_that_use_the_gpu():
+    torch.zeros(1).cuda()  # after which a forked process cannot use it
+    through_gpu = loader_of(lambda rows: rows.cuda().cpu())
+    return DataLoader(OnGpu(), 8), loader_of(torch.Tensor.cuda), through_gpu
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("which", range(3))
+def test_a_script_that_loads_with_the_gpu_gets_no_workers(which):
+    script = lambda: [batch.tolist() for batch in loaders_that_use_the_gpu()[which]]
+    assert "CUDA" in assert_as_written(script, num_workers=1)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("which", "what"), [(0, "the samples"), (1, "its batches")])
+def test_what_is_already_on_the_gpu_cannot_come_from_a_worker(which, what):
+    facts = reading.inspect(loaders_that_use_the_gpu()[which], forks=False)
+    assert f"{what} are already on the GPU" in facts.no_workers

@@ -129,6 +129,35 @@ def _randomness(dataset: Any, rows: list[Any]) -> tuple[bool, bool]:
     return reseeds, read_from(1)[0] != samples
 
 
+def _collated(loader: DataLoader[Any], samples: list[Any]) -> object:
+    return loader.collate_fn(samples[0] if loader.batch_sampler is None else samples)
+
+
+def _first_samples(workload: Data, loader: DataLoader[Any]) -> list[Any]:
+    """Return the samples of one whole batch, as the loader groups them."""
+    if workload.stream:
+        return list(islice(workload.dataset, loader.batch_size or 1))
+    if loader.batch_sampler is None:
+        return reads.read(workload.dataset, first_keys(loader, 1))
+    return reads.read(workload.dataset, next(iter(loader.batch_sampler)))
+
+
+def _try_collating(
+    workload: Data, loader: DataLoader[Any], samples: list[Any]
+) -> tuple[object, str]:
+    """Return a batch and an empty string, or None and the reason why none could be made.
+
+    In a forked process, a collate function fails if it uses the GPU, as it would in a worker.
+    """
+    with suppress(Exception):  # it may insist on a whole batch
+        return _collated(loader, samples), ""
+    try:
+        return _collated(loader, _first_samples(workload, loader)), ""
+    except Exception as error:  # the user's function may raise anything
+        failure = f"{type(error).__name__}: {error!s:.150}"
+        return None, f"its collate function failed in another process ({failure})"
+
+
 def inspect(workload: Data, request: InspectData) -> DataFacts:
     """Read the dataset for a while, and return its costs and what rules out a cache or workers.
 
@@ -141,11 +170,6 @@ def inspect(workload: Data, request: InspectData) -> DataFacts:
     def samples(rows: Iterable[object]) -> Iterator[Any]:
         return iter(dataset) if workload.stream else (reads.read(dataset, [k])[0] for k in rows)
 
-    def collate(some: list[Any]) -> Any:
-        with suppress(Exception):  # it may insist on a whole batch
-            return loader.collate_fn(some if loader.batch_sampler else some[0])
-        return None
-
     # The first read may open files or fill in attributes.
     open_before = file_positions().keys()
     watcher = witness.Witness(dataset)
@@ -155,7 +179,8 @@ def inspect(workload: Data, request: InspectData) -> DataFacts:
         opening.samples = first
     loads_lazily = not unread.matches(watcher.digest(), watcher.digest, only_opened=True)
     on_device = any(not tensor.is_cpu for tensor in tree.tensors(first))
-    collate([first])
+    with suppress(Exception):  # it may insist on a whole batch
+        _collated(loader, [first])
 
     # Take the state that later reads should leave unchanged.
     roots = dataset, loader.collate_fn
@@ -206,7 +231,7 @@ def inspect(workload: Data, request: InspectData) -> DataFacts:
     has_changed = after.digest != digest_before
     has_many_records = after.records > loading_costs.MANY_RECORDS
     began = time.perf_counter()
-    batch = collate(batch_samples)
+    batch, not_collated = _try_collating(workload, loader, batch_samples)
     collate_s = (time.perf_counter() - began) / max(len(batch_samples), 1)
     draws = generator_states(*roots) != generators_before
     reached = Fingerprint(roots, with_generators=False)
@@ -226,6 +251,7 @@ def inspect(workload: Data, request: InspectData) -> DataFacts:
         _HIDDEN_DRAWS: is_hidden and not (is_explained or draws),
         witness.LENDS: shares_objects,
         f"it holds {reached.unread}": reached.unread,
+        not_collated: not_collated,
     }
     effect = _first_problem(effects)
     names = reached.mentioned
@@ -252,7 +278,7 @@ def inspect(workload: Data, request: InspectData) -> DataFacts:
     copyable = is_slow and keys and None not in early_samples and not reads.need_gradient(first)
     prefix_s, prefix_bytes = loading_costs.prefix(dataset, keys) if copyable else (None, 0)
     no_workers = _why_no_workers(workload, loader.collate_fn, first, effect, positions)
-    no_workers = no_workers or sending.why_not_sent(batch_samples if batch is None else batch)
+    no_workers = no_workers or sending.why_not_sent(batch)
     growth_bytes = 0
     if has_many_records and keys and workload.forks and not no_workers:
         growth_bytes = loading_costs.worker_growth_bytes(dataset, keys[::-1], request.seconds / 2)
