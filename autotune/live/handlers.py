@@ -250,7 +250,11 @@ class ScriptHandlers:
         return Failure("rejected", problem, cause=cause) if problem else None
 
     def _pace(self, changes: dict[str, Any], window_s: float, most_s: float) -> Steps[Pace]:
-        """Apply changes, warm up and time them, again if a step recorded or compiled meanwhile."""
+        """Apply changes, warm up and time them.
+
+        They are timed again if a step recorded or compiled meanwhile, or a cache became full. Its
+        filling would otherwise be taken for the speed of the full cache.
+        """
         hooks = self._hooks
         self._put_in_force(changes)
         for _ in range(_MOST_ATTEMPTS):
@@ -263,9 +267,11 @@ class ScriptHandlers:
             began_s = hooks.clock.step_s
             prepared = timing.preparations(hooks)
             covered = hooks.models.coverage.copy()
+            was_filling = self.account.is_filling
             pace = yield from timing.measure(hooks, self._model.device, window_s, most_s)
             self._covered = hooks.models.coverage.since(covered)
-            if timing.preparations(hooks) == prepared:
+            has_filled = was_filling and not self.account.is_filling
+            if timing.preparations(hooks) == prepared and not has_filled:
                 break
         self.spent_s += hooks.clock.step_s - began_s + pace.total_s
         self.on_survived()

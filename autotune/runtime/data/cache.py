@@ -129,6 +129,7 @@ class Cache:
     def fill(self, order: Order, workers: Workers | None, count: int) -> Iterator[tuple[int, Any]]:
         """Serve an epoch, reading what cannot be served from the store, with `count` workers."""
         asked: deque[list[int]] = deque()
+        is_whole_epoch = not order.has_served  # or else the cache was turned on in its middle
         served = 0
         read = 0
 
@@ -168,7 +169,8 @@ class Cache:
             self.has_just_read = bool(rows)
             order.served()
             yield item
-        self.miss_share = read / max(served, 1)
+        if is_whole_epoch:
+            self.miss_share = read / max(served, 1)
 
     def _batch(self, batch: list[int], rows: list[int], report: Report) -> Any:
         """Store the rows that were read for a batch, and make the batch."""

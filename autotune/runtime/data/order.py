@@ -34,6 +34,7 @@ class Order:
         self._rest: Tensor | None = None  # the rows, if they were drawn all at once
         self._position = 0
         self._has_begun = False
+        self.has_served = False
         self._has_run_out = False
         # The script's workers ask the sampler this many batches early, and so must we.
         self._ahead = loader.num_workers * (loader.prefetch_factor or 0)
@@ -58,6 +59,7 @@ class Order:
 
     def served(self) -> None:
         """Mark the oldest batch that was taken as delivered to the loop."""
+        self.has_served = True
         self.taken.popleft()
         self._draw_ahead()
 
