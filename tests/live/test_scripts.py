@@ -116,7 +116,7 @@ def test_a_study_goes_on_in_the_next_run_and_its_file_is_applied_while_the_job_m
     assert "lr:" not in written and "batch_size: 8" in written
 
     applied = call("run", "--budget=0", "train.py", "3").stderr
-    assert "In force: cache: memory" in applied and "Not yet tried" not in applied
+    assert re.search("In force: .*cache: memory", applied) and "Not yet tried" not in applied
     assert Path("train.tuned.yaml").read_text() == written
 
     monkeypatch.setenv("UNTIL_TRIED", "combinations")
