@@ -57,12 +57,16 @@ def diagnosis_of(profile, device="cpu"):
     return findings.diagnose(facts, settings, split, profile=profile)
 
 
-def diagnoses(make_steps, device="cpu"):
-    """Yield diagnoses of new loops, each from a longer profile than the last."""
+def profiles(make_steps, device="cpu"):
+    """Yield profiles of new loops, each longer than the last."""
     for attempt in range(ATTEMPTS):
         profile = profile_of(make_steps(), 0.5 * 2**attempt, device)
         if profile.steps:
-            yield diagnosis_of(profile, device)
+            yield profile
+
+
+def diagnoses(make_steps, device="cpu"):
+    return (diagnosis_of(profile, device) for profile in profiles(make_steps, device))
 
 
 def share_of(cause, diagnosis):
@@ -132,14 +136,9 @@ def with_rows_that_take(profile, row_s):
 def test_quick_work_on_a_row_is_not_taken_for_indexing(kind):
     rows = slow_loops.Rows(len(SIGNALS), (PREPARED_ROWS | INDEXED_ROWS)[kind])
     cause = "same_preprocessing" if kind in PREPARED_ROWS else "rows_one_by_one"
-    profiles = (
-        profile_of(slow_loops.train_on(DataLoader(rows, 32), mlp()), 0.5 * 2**attempt)
-        for attempt in range(ATTEMPTS)
-    )
     assert any(
         share_of(cause, diagnosis_of(with_rows_that_take(profile, 80e-6)))
-        for profile in profiles
-        if profile.steps
+        for profile in profiles(lambda: slow_loops.train_on(DataLoader(rows, 32), mlp()))
     )
 
 

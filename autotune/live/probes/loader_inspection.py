@@ -78,7 +78,7 @@ def _small_batch(loader: DataLoader[Any], rows: list[Any], threads: int) -> byte
     torch.set_num_threads(threads)
     samples = reads.read(loader.dataset, rows)
     with suppress(Exception):  # it may insist on a whole batch, or make what cannot be copied
-        return stores.pack(loader.collate_fn(samples if loader.batch_sampler else samples[0]))
+        return stores.pack(dataset.collated(loader, samples))
     return None
 
 

@@ -129,7 +129,8 @@ def _randomness(dataset: Any, rows: list[Any]) -> tuple[bool, bool]:
     return reseeds, read_from(1)[0] != samples
 
 
-def _collated(loader: DataLoader[Any], samples: list[Any]) -> object:
+def collated(loader: DataLoader[Any], samples: list[Any]) -> object:
+    """Return the loader's batch of these samples, or of the first if it does not group them."""
     return loader.collate_fn(samples[0] if loader.batch_sampler is None else samples)
 
 
@@ -150,9 +151,9 @@ def _try_collating(
     In a forked process, a collate function fails if it uses the GPU, as it would in a worker.
     """
     with suppress(Exception):  # it may insist on a whole batch
-        return _collated(loader, samples), ""
+        return collated(loader, samples), ""
     try:
-        return _collated(loader, _first_samples(workload, loader)), ""
+        return collated(loader, _first_samples(workload, loader)), ""
     except Exception as error:  # the user's function may raise anything
         failure = f"{type(error).__name__}: {error!s:.150}"
         return None, f"its collate function failed in another process ({failure})"
@@ -180,7 +181,7 @@ def inspect(workload: Data, request: InspectData) -> DataFacts:
     loads_lazily = not unread.matches(watcher.digest(), watcher.digest, only_opened=True)
     on_device = any(not tensor.is_cpu for tensor in tree.tensors(first))
     with suppress(Exception):  # it may insist on a whole batch
-        _collated(loader, [first])
+        collated(loader, [first])
 
     # Take the state that later reads should leave unchanged.
     roots = dataset, loader.collate_fn
